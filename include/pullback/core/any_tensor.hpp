@@ -1,0 +1,155 @@
+// A handle to a tensor of any element type and backend: what tapes, gradients and parameter lists hold.
+#pragma once
+
+#include <pullback/core/layout.hpp>
+#include <pullback/core/storage.hpp>
+
+namespace pullback {
+
+/// A tensor's identity. Ids start at 1 and are never reused.
+using TensorId = std::uint64_t;
+
+class AnyTensor;
+
+namespace detail {
+
+PULLBACK_SHARED inline constinit std::atomic<TensorId> unclaimed_id{1};
+PULLBACK_SHARED inline constinit thread_local TensorId thread_next_id = 0;
+
+/// Threads claim ids in batches, so that they do not contend for the counter.
+inline TensorId new_id() {
+  constexpr TensorId batch = 1024;
+  if (thread_next_id % batch == 0) thread_next_id = unclaimed_id.fetch_add(1, std::memory_order_relaxed) * batch;
+  return thread_next_id++;
+}
+
+struct Tangent;
+
+/// What the copies of one tensor share.
+struct Body {
+  Layout layout;
+  Counted<Storage> storage;
+  std::byte* data = nullptr;
+  const char* backend = nullptr;
+  DType type = DType::Float32;
+  bool requires_grad = false;
+  std::atomic<int> references{1};
+  TensorId id = new_id();
+  const void* library = &unclaimed_id;  // differs only if a process holds two copies of the library's globals
+
+  // Written once, while the op that made this tensor is being recorded.
+  std::uint64_t recorded_on = 0;   // the serial number of the outermost level that recorded it
+  const void* recorder = nullptr;  // that level's thread
+  std::int32_t slot = 0;           // its place on that level, if that is a tape
+  Counted<Tangent> tangents{};
+
+  static void destroy(Body* body) {
+    body->~Body();
+    pool_free(body, sizeof(Body));
+  }
+};
+
+/// One link in the list of a tensor's tangents, of which it has one for each forward-mode level that reached it.
+struct Tangent {
+  std::uint64_t level = 0;
+  Counted<Body> value;
+  Counted<Tangent> next;
+  std::atomic<int> references{1};
+
+  static void destroy(Tangent* tangent) {
+    tangent->~Tangent();
+    pool_free(tangent, sizeof(Tangent));
+  }
+};
+
+}  // namespace detail
+
+/// Copies share data and identity. A default-constructed handle is undefined: it stands for an absent tensor.
+class AnyTensor {
+ public:
+  AnyTensor() = default;
+  explicit AnyTensor(Counted<detail::Body> body) : body_(std::move(body)) {}
+
+  /// A tensor with a new identity over `storage`, whose first element is at `data`.
+  PULLBACK_NOINLINE AnyTensor(Counted<Storage> storage, std::byte* data, const Layout& layout, DType type,
+                              const char* backend)
+      : body_(new(detail::pool_allocate(sizeof(detail::Body))) detail::Body{
+            .layout = layout, .storage = std::move(storage), .data = data, .backend = backend, .type = type}) {}
+
+  bool defined() const { return body_.get() != nullptr; }
+  TensorId id() const { return body().id; }
+  DType dtype() const { return body().type; }
+  const Layout& layout() const { return body().layout; }
+  const Shape& shape() const { return layout().shape; }
+  const Dims& strides() const { return layout().strides; }
+  int rank() const { return shape().size(); }
+  Index size() const { return shape().product(); }
+  Index size(Index axis) const { return shape()[checked_axis("size", axis, shape())]; }
+  bool is_contiguous() const { return layout().is_row_major(); }
+  bool requires_grad() const { return body().requires_grad; }
+
+  /// Makes this a leaf that tapes track, or freezes it again.
+  void set_requires_grad(bool required = true) const {
+    if (required && !is_real(dtype())) fail("set_requires_grad", "a tensor of ", dtype(), " has no gradient");
+    body().requires_grad = required;
+  }
+
+  /// The elements, for a kernel to read, or to fill if this tensor is new. An undefined tensor gives an absent View.
+  View view() const { return defined() ? View{body_->data, body_->type, &body_->layout} : View{}; }
+
+  /// The elements, for a kernel to change: whatever saved this tensor will refuse to use it.
+  View view_for_writing() const {
+    body().storage->version.fetch_add(1, std::memory_order_relaxed);
+    return view();
+  }
+
+  std::uint64_t version() const { return body().storage->version.load(std::memory_order_relaxed); }
+
+  /// Whether no other handle, view or owner can see these elements.
+  bool is_exclusive() const {
+    return body_.is_unique() && body_->storage.is_unique() && !body_->storage->is_borrowed && !layout().repeats();
+  }
+
+  bool may_overlap(const AnyTensor& other) const {
+    const Storage& mine = *body().storage.get();
+    const Storage& theirs = *other.body().storage.get();
+    return &mine == &theirs || mine.is_borrowed || theirs.is_borrowed;
+  }
+
+  /// The same memory under a new identity and layout, starting `offset` elements in. Never recorded.
+  AnyTensor aliased(const Layout& layout, Index offset = 0) const {
+    const detail::Body& source = body();
+    std::byte* first = layout.shape.product() == 0 ? source.data : view().at(offset);
+    return {source.storage, first, layout, source.type, source.backend};
+  }
+
+  detail::Body& body() const {
+    if (!defined()) fail("tensor", "this tensor is undefined: it was default-constructed or moved from");
+    return *body_.get();
+  }
+  const Counted<detail::Body>& shared_body() const { return body_; }
+
+ private:
+  Counted<detail::Body> body_;
+};
+
+/// A tensor kept for a backward pass, which refuses to be read once something has written to it.
+template <std::derived_from<AnyTensor> X>
+class Saved {
+ public:
+  Saved() = default;
+  Saved(const X& tensor) : tensor_(tensor), version_(tensor.defined() ? tensor.version() : 0) {}
+
+  const X& get(std::string_view op) const {
+    if (tensor_.defined() && tensor_.version() != version_)
+      fail(op, "a tensor of shape ", tensor_.shape(), " that was saved for backward has been written to since; ",
+           "call backward before assigning to it or stepping the optimizer");
+    return tensor_;
+  }
+
+ private:
+  X tensor_;
+  std::uint64_t version_ = 0;
+};
+
+}  // namespace pullback

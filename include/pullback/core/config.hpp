@@ -1,0 +1,41 @@
+// Compiler attributes, and the one compiler mode that the library refuses.
+#pragma once
+
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "pullback needs infinities, NaN and exact rounding: compile this file without -ffast-math or -ffinite-math-only"
+#endif
+
+#ifdef __CUDACC__
+#define PULLBACK_HOST_DEVICE __host__ __device__
+#else
+#define PULLBACK_HOST_DEVICE
+#endif
+
+// One copy per process, even among shared libraries built with -fvisibility=hidden.
+#define PULLBACK_SHARED __attribute__((visibility("default")))
+
+#define PULLBACK_INLINE inline __attribute__((always_inline))
+#define PULLBACK_NOINLINE __attribute__((noinline))
+
+// Inlines everything that a function calls, so that packets stay in registers.
+#define PULLBACK_FLATTEN __attribute__((flatten))
+
+// Unrolls a loop over registers completely, at -O2 as at -O3.
+#ifdef __clang__
+#define PULLBACK_UNROLL _Pragma("unroll")
+#else
+#define PULLBACK_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+// GCC 12 takes the deliberately undefined registers inside its own AVX-512 intrinsics for mistakes (GCC bug 105593),
+// and warns that vector types lose their attributes as template arguments.
+#if defined(__GNUC__) && !defined(__clang__)
+#define PULLBACK_BEGIN_VECTOR_CODE                                                     \
+  _Pragma("GCC diagnostic push") _Pragma("GCC diagnostic ignored \"-Wuninitialized\"") \
+      _Pragma("GCC diagnostic ignored \"-Wmaybe-uninitialized\"")                      \
+          _Pragma("GCC diagnostic ignored \"-Wignored-attributes\"")
+#define PULLBACK_END_VECTOR_CODE _Pragma("GCC diagnostic pop")
+#else
+#define PULLBACK_BEGIN_VECTOR_CODE
+#define PULLBACK_END_VECTOR_CODE
+#endif
