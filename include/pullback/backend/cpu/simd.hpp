@@ -1,0 +1,379 @@
+// Vector registers. This is the only file that names Eigen's packet layer, which is internal API, or an intrinsic.
+#pragma once
+
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <pullback/core/scalar.hpp>
+#include <utility>
+
+// Kernels live in an inline namespace named for the instruction set, so that files built with different flags can be
+// linked together.
+#if defined(EIGEN_VECTORIZE_AVX512) && defined(__AVX512BF16__) && defined(__AVX512BW__) && defined(__AVX512VL__)
+#define PULLBACK_ISA avx512_bf16
+#define PULLBACK_BF16_DOT
+#elif defined(EIGEN_VECTORIZE_AVX512)
+#define PULLBACK_ISA avx512
+#elif defined(EIGEN_VECTORIZE_AVX2)
+#define PULLBACK_ISA avx2
+#elif defined(EIGEN_VECTORIZE_AVX)
+#define PULLBACK_ISA avx
+#elif defined(EIGEN_VECTORIZE)
+#define PULLBACK_ISA baseline
+#else
+#define PULLBACK_ISA scalar
+#endif
+
+PULLBACK_BEGIN_VECTOR_CODE
+namespace pullback::cpu::inline PULLBACK_ISA {
+
+namespace packets = Eigen::internal;
+
+template <class W>
+using Packet = typename packets::packet_traits<W>::type;
+
+/// The elements of W in one register.
+template <class W>
+inline constexpr Index lanes = packets::packet_traits<W>::size;
+
+#if defined(EIGEN_VECTORIZE_AVX512) || defined(__aarch64__)
+inline constexpr int vector_registers = 32;
+#else
+inline constexpr int vector_registers = 16;
+#endif
+
+template <class W>
+struct Pack;
+
+/// The outcome of comparing packs: each lane is all ones or all zeros.
+template <class W>
+struct Mask {
+  Packet<W> bits;
+
+  friend Mask operator&&(Mask a, Mask b) { return {packets::pand(a.bits, b.bits)}; }
+  friend Mask operator||(Mask a, Mask b) { return {packets::por(a.bits, b.bits)}; }
+  friend Mask operator!(Mask a) { return {packets::pxor(a.bits, packets::ptrue(a.bits))}; }
+
+  /// Each lane from `a` where the mask holds, else from `b`.
+  friend Pack<W> select(Mask mask, Pack<W> a, Pack<W> b) { return Pack<W>::of(packets::pselect(mask.bits, a.v, b.v)); }
+};
+
+/// A register of W that computes like a number.
+template <class W>
+struct Pack {
+  Packet<W> v;
+
+  Pack() = default;
+  template <Number N>
+  Pack(N value) : v(packets::pset1<Packet<W>>(static_cast<W>(value))) {}
+
+  static Pack of(Packet<W> packet) {
+    Pack pack;
+    pack.v = packet;
+    return pack;
+  }
+  /// `first`, `first` + 1, and so on.
+  static Pack ramp(W first) { return of(packets::plset<Packet<W>>(first)); }
+
+  friend Pack operator+(Pack a, Pack b) { return of(packets::padd(a.v, b.v)); }
+  friend Pack operator-(Pack a, Pack b) { return of(packets::psub(a.v, b.v)); }
+  friend Pack operator*(Pack a, Pack b) { return of(packets::pmul(a.v, b.v)); }
+  friend Pack operator/(Pack a, Pack b) { return of(packets::pdiv(a.v, b.v)); }
+  friend Pack operator-(Pack a) { return of(packets::pxor(a.v, Pack(-0.0).v)); }  // pnegate loses the sign of zero
+  Pack& operator+=(Pack b) { return *this = *this + b; }
+  Pack& operator-=(Pack b) { return *this = *this - b; }
+  Pack& operator*=(Pack b) { return *this = *this * b; }
+  Pack& operator/=(Pack b) { return *this = *this / b; }
+
+  friend Mask<W> operator<(Pack a, Pack b) { return {packets::pcmp_lt(a.v, b.v)}; }
+  friend Mask<W> operator<=(Pack a, Pack b) { return {packets::pcmp_le(a.v, b.v)}; }
+  friend Mask<W> operator>(Pack a, Pack b) { return b < a; }
+  friend Mask<W> operator>=(Pack a, Pack b) { return b <= a; }
+  friend Mask<W> operator==(Pack a, Pack b) { return {packets::pcmp_eq(a.v, b.v)}; }
+  friend Mask<W> operator!=(Pack a, Pack b) { return !(a == b); }
+
+  /// a b + c
+  friend Pack fma(Pack a, Pack b, Pack c) { return of(packets::pmadd(a.v, b.v, c.v)); }
+  /// A NaN in `a` is passed on; one in `b` may not be.
+  friend Pack max(Pack a, Pack b) { return of(packets::pmax(a.v, b.v)); }
+  friend Pack min(Pack a, Pack b) { return of(packets::pmin(a.v, b.v)); }
+  friend Pack abs(Pack a) { return of(packets::pabs(a.v)); }
+
+  friend W sum_of_lanes(Pack a) { return packets::predux(a.v); }
+  /// Meaningless if a lane is NaN.
+  friend W max_of_lanes(Pack a) { return packets::predux_max(a.v); }
+  friend W min_of_lanes(Pack a) { return packets::predux_min(a.v); }
+};
+
+namespace simd_detail {
+
+/// Whether Eigen converts a whole register of S to and from float.
+template <class S>
+inline constexpr bool converts_in_registers = lanes<float> >= 8 && lanes<S> == lanes<float>;
+
+#if defined(EIGEN_VECTORIZE_AVX) && !defined(EIGEN_VECTORIZE_AVX512)
+/// A mask over the first `words` 32-bit words.
+inline __m256i first_words(Index words) {
+  return _mm256_castps_si256((Pack<float>::ramp(0) < Pack<float>(words)).bits);
+}
+#endif
+
+}  // namespace simd_detail
+
+/// A register of elements, widened if they are 16-bit. No alignment is needed.
+template <class S>
+PULLBACK_INLINE Pack<Work<S>> load(const S* from) {
+  using Result = Pack<Work<S>>;
+  if constexpr (!Narrow<S>) {
+    return Result::of(packets::ploadu<Packet<S>>(from));
+  } else if constexpr (simd_detail::converts_in_registers<S>) {
+    return Result::of(packets::pcast<Packet<S>, Packet<float>>(packets::ploadu<Packet<S>>(from)));
+  } else {
+    std::array<float, lanes<float>> wide;
+    for (std::size_t i = 0; i < wide.size(); ++i) wide[i] = static_cast<float>(from[i]);
+    return load(wide.data());
+  }
+}
+
+template <class S>
+PULLBACK_INLINE void store(S* to, Pack<Work<S>> x) {
+  if constexpr (!Narrow<S>) {
+    packets::pstoreu(to, x.v);
+#ifdef PULLBACK_BF16_DOT
+  } else if constexpr (std::same_as<S, bfloat16>) {
+    // The conversion instruction, which Eigen uses, flushes subnormals to zero; round those as integers.
+    constexpr int subnormal = 0x20;
+    auto rounded = __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(x.v));
+    if (const __mmask16 tiny = _mm512_fpclass_ps_mask(x.v, subnormal); tiny != 0) [[unlikely]] {
+      const __m512i bits = _mm512_castps_si512(x.v);
+      const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+      const __m512i biased = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
+      rounded = _mm512_mask_cvtepi32_epi16(rounded, tiny, _mm512_srli_epi32(biased, 16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), rounded);
+#endif
+  } else if constexpr (simd_detail::converts_in_registers<S>) {
+    packets::pstoreu(to, packets::pcast<Packet<float>, Packet<S>>(x.v));
+  } else {
+    std::array<float, lanes<float>> wide;
+    store(wide.data(), x);
+    for (std::size_t i = 0; i < wide.size(); ++i) to[i] = static_cast<S>(wide[i]);
+  }
+}
+
+namespace simd_detail {
+
+/// Copies fewer elements than fill a register, touching no memory beyond them.
+template <class S>
+PULLBACK_INLINE void copy_few(const S* from, S* to, Index count) {
+#if defined(EIGEN_VECTORIZE_AVX512) && defined(__AVX512BW__) && defined(__AVX512VL__)
+  if constexpr (Narrow<S>) {
+    const auto mask = static_cast<__mmask16>((1U << count) - 1);
+    _mm256_mask_storeu_epi16(to, mask, _mm256_maskz_loadu_epi16(mask, from));
+    return;
+  }
+#endif
+  std::copy_n(from, count, to);
+}
+
+template <class S>
+PULLBACK_INLINE Pack<Work<S>> load_few(const S* from, Index count) {
+#if defined(EIGEN_VECTORIZE_AVX512)
+  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (std::same_as<S, float>) return Pack<S>::of(_mm512_maskz_loadu_ps(mask, from));
+  if constexpr (std::same_as<S, double>) return Pack<S>::of(_mm512_maskz_loadu_pd(static_cast<__mmask8>(mask), from));
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  if constexpr (Narrow<S>)
+    return Pack<float>::of(packets::pcast<Packet<S>, Packet<float>>(_mm256_maskz_loadu_epi16(mask, from)));
+#endif
+#elif defined(EIGEN_VECTORIZE_AVX)
+  if constexpr (std::same_as<S, float>) return Pack<S>::of(_mm256_maskload_ps(from, first_words(count)));
+  if constexpr (std::same_as<S, double>) return Pack<S>::of(_mm256_maskload_pd(from, first_words(2 * count)));
+#endif
+  std::array<S, lanes<Work<S>>> padded;
+  padded.fill(static_cast<S>(0.0F));
+  std::copy_n(from, count, padded.data());
+  return load(padded.data());
+}
+
+template <class S>
+PULLBACK_INLINE void store_few(S* to, Pack<Work<S>> x, Index count) {
+#if defined(EIGEN_VECTORIZE_AVX512)
+  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (std::same_as<S, float>) return _mm512_mask_storeu_ps(to, mask, x.v);
+  if constexpr (std::same_as<S, double>) return _mm512_mask_storeu_pd(to, static_cast<__mmask8>(mask), x.v);
+#elif defined(EIGEN_VECTORIZE_AVX)
+  if constexpr (std::same_as<S, float>) return _mm256_maskstore_ps(to, first_words(count), x.v);
+  if constexpr (std::same_as<S, double>) return _mm256_maskstore_pd(to, first_words(2 * count), x.v);
+#endif
+  std::array<S, lanes<Work<S>>> all;
+  store(all.data(), x);
+  copy_few(all.data(), to, count);
+}
+
+}  // namespace simd_detail
+
+/// Reads at most `left` elements, which is not negative. Lanes past them are zero.
+template <class S>
+PULLBACK_INLINE Pack<Work<S>> load(const S* from, Index left) {
+  if (left >= lanes<Work<S>>) [[likely]]
+    return load(from);
+  return simd_detail::load_few(from, left);
+}
+
+/// Writes at most `left` elements, which is not negative.
+template <class S>
+PULLBACK_INLINE void store(S* to, Pack<Work<S>> x, Index left) {
+  if (left >= lanes<Work<S>>) [[likely]]
+    return store(to, x);
+  simd_detail::store_few(to, x, left);
+}
+
+/// As `load`, with `padding` in the lanes past the end.
+template <class S>
+PULLBACK_INLINE Pack<Work<S>> load(const S* from, Index left, Pack<Work<S>> padding) {
+  using P = Pack<Work<S>>;
+  if (left >= lanes<Work<S>>) [[likely]]
+    return load(from);
+  return select(P::ramp(0) < P(left), simd_detail::load_few(from, left), padding);
+}
+
+/// A square of registers that can be transposed.
+template <Wide W>
+class Square {
+ public:
+  Pack<W> get(Index row) const { return Pack<W>::of(block_.packet[row]); }
+  void set(Index row, Pack<W> x) { block_.packet[row] = x.v; }
+  PULLBACK_FLATTEN void transpose() { packets::ptranspose(block_); }
+
+ private:
+  packets::PacketBlock<Packet<W>, static_cast<int>(lanes<W>)> block_;
+};
+
+/// Applies a scalar function to each lane, for the few that have no vector form.
+template <class W, class F>
+Pack<W> each_lane(Pack<W> x, F f) {
+  std::array<W, lanes<W>> values;
+  store(values.data(), x);
+  for (W& value : values) value = f(value);
+  return load(values.data());
+}
+
+/// 2^n for the integer n, from -126 to 127, that lies in the low bits of `shifted` = n + 127 + 1.5 * 2^23.
+inline Pack<float> power_of_two(Pack<float> shifted) {
+  using Bits = packets::unpacket_traits<Packet<float>>::integer_packet;
+  const auto exponent = packets::plogical_shift_left<23>(packets::preinterpret<Bits>(shifted.v));
+  return Pack<float>::of(packets::preinterpret<Packet<float>>(exponent));
+}
+
+/// The correctly rounded root. Eigen 3.4 approximates it, and gives NaN for infinity.
+template <Wide W>
+Pack<W> sqrt(Pack<W> x) {
+#if defined(EIGEN_VECTORIZE_AVX512)
+  if constexpr (std::same_as<W, float>) return Pack<W>::of(_mm512_sqrt_ps(x.v));
+  if constexpr (std::same_as<W, double>) return Pack<W>::of(_mm512_sqrt_pd(x.v));
+#elif defined(EIGEN_VECTORIZE_AVX)
+  if constexpr (std::same_as<W, float>) return Pack<W>::of(_mm256_sqrt_ps(x.v));
+#elif defined(EIGEN_VECTORIZE_SSE2)
+  if constexpr (std::same_as<W, float>) return Pack<W>::of(_mm_sqrt_ps(x.v));
+#endif
+  return Pack<W>::of(packets::psqrt(x.v));
+}
+
+// Eigen's own functions, for simd_maths.hpp to build on.
+namespace eigen {
+template <Wide W>
+Pack<W> exp(Pack<W> x) {
+  return Pack<W>::of(packets::pexp(x.v));
+}
+template <Wide W>
+Pack<W> log(Pack<W> x) {
+  if constexpr (packets::packet_traits<W>::HasLog) return Pack<W>::of(packets::plog(x.v));
+  else return each_lane(x, [](W value) { return std::log(value); });
+}
+inline Pack<float> tanh(Pack<float> x) { return Pack<float>::of(packets::ptanh(x.v)); }
+inline Pack<float> sin(Pack<float> x) { return Pack<float>::of(packets::psin(x.v)); }
+inline Pack<float> cos(Pack<float> x) { return Pack<float>::of(packets::pcos(x.v)); }
+}  // namespace eigen
+
+/// Two bfloat16 values that are neighbours along the depth of a product: the unit of the dot instruction.
+struct Bf16Pair {
+  bfloat16 first, second;
+};
+
+#ifdef PULLBACK_BF16_DOT
+inline constexpr bool has_bf16_dot = true;
+
+/// Lane i of the result holds lane i of `first` and of `second`, rounded, as a Bf16Pair.
+inline Pack<float> pair_up(Pack<float> first, Pack<float> second) {
+  const __m512i interleave = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22,
+                                              6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  const auto halves = __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(second.v, first.v));
+  return Pack<float>::of(_mm512_castsi512_ps(_mm512_permutexvar_epi16(interleave, halves)));
+}
+
+/// sum + a.first b.first + a.second b.second, for lanes that hold Bf16Pairs.
+PULLBACK_INLINE Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> sum) {
+  return Pack<float>::of(_mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v), __builtin_bit_cast(__m512bh, b.v)));
+}
+#else
+inline constexpr bool has_bf16_dot = false;
+Pack<float> pair_up(Pack<float> first, Pack<float> second);            // never called
+Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> sum);  // never called
+#endif
+
+}  // namespace pullback::cpu::inline PULLBACK_ISA
+PULLBACK_END_VECTOR_CODE
+
+namespace pullback::cpu {
+
+/// Tells the core that this thread is waiting in a loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// A thread's rounding direction and its treatment of subnormals.
+class FloatMode {
+ public:
+#if defined(__x86_64__)
+  static FloatMode current() { return FloatMode(__builtin_ia32_stmxcsr()); }
+  void enter() const { __builtin_ia32_ldmxcsr(static_cast<unsigned>(bits_)); }
+  FloatMode flushing_subnormals() const { return FloatMode(bits_ | 0x8040); }  // MXCSR's FTZ and DAZ
+#elif defined(__aarch64__)
+  static FloatMode current() {
+    std::uint64_t bits = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return FloatMode(bits);
+  }
+  void enter() const { asm volatile("msr fpcr, %0" : : "r"(bits_)); }
+  FloatMode flushing_subnormals() const { return FloatMode(bits_ | 1U << 24); }  // FPCR's FZ
+#else
+  static FloatMode current() { return FloatMode(static_cast<std::uint64_t>(std::fegetround())); }
+  void enter() const { std::fesetround(static_cast<int>(bits_)); }
+  FloatMode flushing_subnormals() const { return *this; }
+#endif
+
+ private:
+  explicit FloatMode(std::uint64_t bits) : bits_(bits) {}
+  std::uint64_t bits_;
+};
+
+/// Runs a scope in another floating-point mode.
+class ScopedFloatMode {
+ public:
+  explicit ScopedFloatMode(FloatMode mode) { mode.enter(); }
+  ScopedFloatMode(const ScopedFloatMode&) = delete;
+  ScopedFloatMode& operator=(const ScopedFloatMode&) = delete;
+  ~ScopedFloatMode() { before_.enter(); }
+
+ private:
+  FloatMode before_ = FloatMode::current();
+};
+
+}  // namespace pullback::cpu

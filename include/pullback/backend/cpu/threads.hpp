@@ -1,0 +1,108 @@
+// How many threads ops use, and how kernels share out work.
+//
+// Results must not depend on the thread count. So a sum that spans tasks is split by shape, into partial sums that are
+// added in task order; work whose outputs are independent may be split any way.
+#pragma once
+
+#include <pullback/backend/cpu/team.hpp>
+
+namespace pullback {
+
+/// The threads that an op may use, the calling one included. By default, the cores that the process may use.
+inline int num_threads() {
+  const int all = cpu::team.size();
+  return cpu::thread_limit > 0 ? std::min(all, cpu::thread_limit) : all;
+}
+
+inline void set_num_threads(int threads) {
+  constexpr int most = 4096;
+  if (threads < 1 || threads > most) fail("set_num_threads", "needs 1 to ", most, " threads, but got ", threads);
+  cpu::team.resize(threads);
+}
+
+/// For the length of a scope, caps the threads that the calling thread's ops use.
+class ThreadLimit {
+ public:
+  explicit ThreadLimit(int threads) {
+    if (threads < 1) fail("ThreadLimit", "needs at least 1 thread, but got ", threads);
+    cpu::thread_limit = before_ > 0 ? std::min(before_, threads) : threads;
+  }
+  ThreadLimit(const ThreadLimit&) = delete;
+  ThreadLimit& operator=(const ThreadLimit&) = delete;
+  ~ThreadLimit() { cpu::thread_limit = before_; }
+
+ private:
+  int before_ = cpu::thread_limit;
+};
+
+namespace cpu {
+
+/// The threads worth using for work that takes one core about `cycles`.
+inline int threads_for(Index cycles) {
+  // Handing over a job and its data costs about a microsecond, so each thread should get a few.
+  constexpr Index cycles_per_thread = 10'000;
+  if (cycles < 2 * cycles_per_thread) return 1;
+  return static_cast<int>(std::min<Index>(num_threads(), cycles / cycles_per_thread));
+}
+
+/// The workers for one parallel loop.
+class Crew {
+ public:
+  Crew(Index tasks, Index cycles)
+      : tasks_(tasks), size_(static_cast<int>(std::clamp<Index>(tasks, 1, threads_for(cycles)))) {}
+
+  int size() const { return size_; }
+
+  /// Calls `f(task, worker)` for each task, with `worker` below size(). An exception reaches the caller.
+  template <std::invocable<Index, int> F>
+  void run(const F& f) const {
+    run([](const void* context, Index task, int worker) { (*static_cast<const F*>(context))(task, worker); }, &f);
+  }
+
+ private:
+  PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
+    if (size_ == 1) {
+      for (Index task = 0; task < tasks_; ++task) function(context, task, 0);
+    } else {
+      Job job(tasks_, size_, function, context);
+      team.run(job);
+    }
+  }
+
+  Index tasks_;
+  int size_;
+};
+
+/// Scratch space for each worker of a crew. The caller takes it from the pool, so that workers allocate nothing.
+template <class T>
+class PerWorker {
+ public:
+  PerWorker(const Crew& crew, Index count)
+      : stride_(round_up(count, static_cast<Index>(detail::block_alignment))), all_(stride_ * crew.size()) {}
+
+  T* operator[](int worker) const { return all_.data() + worker * stride_; }
+
+ private:
+  Index stride_;
+  Scratch<T> all_;
+};
+
+/// `total` items cut into runs of `length`, of which the last may be shorter.
+struct Chunks {
+  Index total;
+  Index length;
+
+  /// Runs of equal length, as near as can be, of at most `most` items rounded up to a `multiple`.
+  static Chunks balanced(Index total, Index most, Index multiple = 1) {
+    const Index count = std::max<Index>(ceil_div(total, std::max<Index>(most, 1)), 1);
+    return {total, round_up(std::max<Index>(ceil_div(total, count), 1), multiple)};
+  }
+
+  Index count() const { return ceil_div(total, length); }
+  Index begin(Index chunk) const { return chunk * length; }
+  Index end(Index chunk) const { return std::min(total, begin(chunk) + length); }
+  Index size(Index chunk) const { return end(chunk) - begin(chunk); }
+};
+
+}  // namespace cpu
+}  // namespace pullback

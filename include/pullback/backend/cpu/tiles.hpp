@@ -1,0 +1,175 @@
+// Walking strided views: together in two-dimensional tiles, or one row at a time.
+#pragma once
+
+#include <pullback/backend/cpu/matrix.hpp>
+#include <pullback/backend/cpu/threads.hpp>
+#include <span>
+
+namespace pullback::cpu::inline PULLBACK_ISA {
+
+/// The offset of the `position`-th element, in row-major order, of the first `axes` axes.
+inline Index offset_of(Index position, const Shape& shape, const Dims& strides, int axes) {
+  Index offset = 0;
+  for (int axis = axes - 1; axis > 0; --axis) {
+    offset += position % shape[axis] * strides[axis];
+    position /= shape[axis];
+  }
+  return axes > 0 ? offset + position * strides[0] : 0;
+}
+
+/// Views that broadcast to the first one's shape, seen through as few axes as their strides allow, but at least two.
+/// The axes follow the first view's order in memory.
+class Space {
+ public:
+  PULLBACK_NOINLINE explicit Space(std::span<const View> views) : views_(views), strides_(views.size()) {
+    const Shape& full = views[0].shape();
+    for (const Index axis : views[0].layout->memory_order()) {
+      if (full[axis] == 1) continue;
+      const auto stride = [&](std::size_t i) {
+        return views[i].layout->broadcast_stride(static_cast<int>(axis), full.size());
+      };
+      bool merges = !shape_.empty();
+      for (std::size_t i = 0; merges && i < views.size(); ++i) merges = strides_[i][-1] == stride(i) * full[axis];
+      if (!merges) append_axis();
+      shape_[-1] *= full[axis];
+      for (std::size_t i = 0; i < views.size(); ++i) strides_[i][-1] = stride(i);
+    }
+    while (shape_.size() < 2) {
+      append_axis();
+      swap_axes(0, -1);
+    }
+  }
+
+  const Shape& shape() const { return shape_; }
+  const Dims& strides(std::size_t view) const { return strides_[view]; }
+
+  void swap_axes(Index a, Index b) {
+    std::swap(shape_[a], shape_[b]);
+    for (Dims& strides : strides_) std::swap(strides[a], strides[b]);
+  }
+
+  /// How many matrices the last two axes make.
+  Index planes() const { return shape_.with(-1, 1).with(-2, 1).product(); }
+
+  Matrix plane(std::size_t view, Index plane) const {
+    const Dims& strides = strides_[view];
+    std::byte* first = views_[view].at(offset_of(plane, shape_, strides, shape_.size() - 2));
+    return {first, views_[view].type, shape_[-2], shape_[-1], strides[-2], strides[-1]};
+  }
+
+ private:
+  void append_axis() {
+    shape_.push_back(1);
+    for (Dims& strides : strides_) strides.push_back(0);
+  }
+
+  std::span<const View> views_;
+  Shape shape_;
+  PoolVector<Dims> strides_;
+};
+
+/// A Space cut into tiles of at most about `elements`. None of the views is empty.
+class Tiles {
+ public:
+  PULLBACK_NOINLINE Tiles(std::span<const View> views, Index elements) : space_(views) {
+    // A view that runs across the first one is read in squares, along its own dense axis.
+    Index widest = elements;
+    for (std::size_t i = 1; i < views.size() && widest == elements; ++i) {
+      const Dims strides = space_.strides(i);
+      const Index* dense = std::ranges::find(strides, 1);
+      if (std::abs(strides[-1]) <= 1 || dense == strides.end()) continue;
+      space_.swap_axes(dense - strides.begin(), -2);
+      widest = std::max<Index>(64, elements / space_.shape()[-2]);
+    }
+    cols_ = Chunks::balanced(space_.shape()[-1], widest, 64);
+    rows_ = Chunks::balanced(space_.shape()[-2], elements / cols_.size(0), widest == elements ? 1 : 16);
+  }
+
+  Index count() const { return space_.planes() * rows_.count() * cols_.count(); }
+  Index most_elements() const { return rows_.size(0) * cols_.size(0); }
+
+  struct Place {
+    Index plane, first_row, rows, first_col, cols;
+  };
+
+  Place place(Index tile) const {
+    const Index across = cols_.count(), down = rows_.count();
+    const Index i = tile / across % down, j = tile % across;
+    return {tile / across / down, rows_.begin(i), rows_.size(i), cols_.begin(j), cols_.size(j)};
+  }
+
+  Matrix of(std::size_t view, const Place& at) const {
+    Matrix tile = space_.plane(view, at.plane);
+    tile.data = tile.at(at.first_row, at.first_col);
+    tile.rows = at.rows;
+    tile.cols = at.cols;
+    return tile;
+  }
+
+ private:
+  Space space_;
+  Chunks rows_{}, cols_{};
+};
+
+/// A view as a list of rows along one axis, in row-major order of the others.
+class Rows {
+ public:
+  explicit Rows(View view, Index axis = -1) : data_(view.data), type_(view.type) {
+    if (!view) return;
+    width_ = view.size(axis);
+    step_ = view.stride(axis);
+    others_ = view.layout->without(axis);
+    count_ = others_.shape.product();
+    if (const std::optional<Layout> flat = others_.reshaped({count_})) others_ = *flat;
+  }
+
+  Index count() const { return count_; }
+  Index width() const { return width_; }
+
+  Matrix operator[](Index i) const {
+    const Index offset = offset_of(i, others_.shape, others_.strides, others_.shape.size());
+    return {data_ + offset * size_of(type_), type_, 1, width_, 0, step_};
+  }
+
+  /// Whether every row is a plain array of T.
+  template <Element T>
+  bool holds() const {
+    return type_ == dtype_of<T> && (step_ == 1 || width_ == 1);
+  }
+
+  /// Row i as W: in place where it is that already, else in `buffer`.
+  template <Element W>
+  const W* read(Index i, W* buffer) const {
+    return reinterpret_cast<const W*>(as_plain((*this)[i], buffer).data);
+  }
+
+  /// Where to compute row i: in place, or in `buffer`. Pass the result to `write` when it is filled.
+  template <Element W>
+  W* target(Index i, W* buffer) const {
+    return holds<W>() ? reinterpret_cast<W*>((*this)[i].data) : buffer;
+  }
+
+  template <Element W>
+  void write(Index i, const W* filled) const {
+    if (!holds<W>()) copy(Matrix::of(filled, 1, width_, 0), (*this)[i]);
+  }
+
+ private:
+  std::byte* data_;
+  DType type_;
+  Index count_ = 0, width_ = 0, step_ = 1;
+  Layout others_;
+};
+
+/// to = from, broadcast and converted.
+inline void copy(View from, View to) {
+  if (to.size() == 0) return;
+  const std::array views{to, from};
+  const Tiles tiles(views, 8192);
+  Crew(tiles.count(), to.size() / 4).run([&](Index tile, int) {
+    const Tiles::Place at = tiles.place(tile);
+    copy(tiles.of(1, at), tiles.of(0, at));
+  });
+}
+
+}  // namespace pullback::cpu::inline PULLBACK_ISA
