@@ -1,0 +1,104 @@
+// The gradients that a backward pass returns.
+#pragma once
+
+#include <algorithm>
+#include <pullback/core/tensor.hpp>
+
+namespace pullback {
+namespace detail {
+
+/// Arithmetic on gradients for code that does not know their type. All of it is recorded on open tapes.
+struct GradientRules {
+  void (*add)(AnyTensor& total, AnyTensor gradient);
+  void (*scale)(AnyTensor& gradient, double factor);
+  /// Makes a gradient a contiguous tensor of its Work type that shares no memory.
+  void (*finish)(AnyTensor& gradient);
+  AnyTensor (*zeros)(const Shape& shape);
+};
+
+/// Defined in primitives/arithmetic.hpp, by the ops that it needs.
+template <Wide W, class B>
+const GradientRules* gradient_rules();
+
+}  // namespace detail
+
+/// A value that maps tensors, by identity, to their gradients.
+class Gradients {
+ public:
+  struct Entry {
+    TensorId id;
+    AnyTensor gradient;
+  };
+
+  std::size_t size() const { return entries_.size(); }
+  bool empty() const { return entries_.empty(); }
+
+  /// Entries in order of id.
+  const Entry* begin() const { return entries_.data(); }
+  const Entry* end() const { return begin() + size(); }
+
+  bool contains(const AnyTensor& x) const { return find(x) != nullptr; }
+
+  /// Null if `x` has no gradient here.
+  const AnyTensor* find(const AnyTensor& x) const {
+    const std::size_t i = place_of(x.id());
+    return i < size() && entries_[i].id == x.id() ? &entries_[i].gradient : nullptr;
+  }
+
+  template <RealOperand X>
+  WorkTensor<X> operator[](const X& x) const {
+    const AnyTensor* gradient = find(x);
+    if (gradient == nullptr)
+      fail("gradients", "there is none for this tensor of shape ", x.shape(), ": ",
+           x.requires_grad() ? "the tape saw no path from it to the loss, or `wrt` left it out"
+                             : "it needs set_requires_grad() or tape.watch() before use, and a path to the loss");
+    return {Unchecked{}, *gradient};
+  }
+
+  /// Gives `x` this gradient, in place of any that it had.
+  template <RealOperand X>
+  void set(const X& x, const WorkTensor<X>& gradient) {
+    if (gradient.shape() != x.shape())
+      fail("gradients", "a tensor of shape ", x.shape(), " cannot have a gradient of shape ", gradient.shape());
+    entry_for(x.id(), detail::gradient_rules<typename X::WorkType, typename X::BackendType>()) = gradient;
+  }
+
+  /// The union: gradients of the same tensor add up.
+  Gradients& operator+=(const Gradients& other) {
+    for (std::size_t i = 0; i < other.size(); ++i)
+      other.rules_[i]->add(entry_for(other.entries_[i].id, other.rules_[i]), other.entries_[i].gradient);
+    return *this;
+  }
+
+  Gradients& operator*=(double factor) {
+    for (std::size_t i = 0; i < size(); ++i) rules_[i]->scale(entries_[i].gradient, factor);
+    return *this;
+  }
+  Gradients& operator/=(double divisor) { return *this *= 1 / divisor; }
+
+  friend Gradients operator+(Gradients a, const Gradients& b) { return std::move(a += b); }
+  friend Gradients operator*(Gradients a, double factor) { return std::move(a *= factor); }
+  friend Gradients operator*(double factor, Gradients a) { return std::move(a *= factor); }
+  friend Gradients operator/(Gradients a, double divisor) { return std::move(a /= divisor); }
+
+ private:
+  friend class Tape;
+
+  std::size_t place_of(TensorId id) const {
+    return to_size(std::partition_point(begin(), end(), [id](const Entry& entry) { return entry.id < id; }) - begin());
+  }
+
+  AnyTensor& entry_for(TensorId id, const detail::GradientRules* rules) {
+    const std::size_t i = place_of(id);
+    if (i == size() || entries_[i].id != id) {
+      rules_.insert(rules_.begin() + static_cast<Index>(i), rules);
+      entries_.insert(entries_.begin() + static_cast<Index>(i), Entry{id, {}});
+    }
+    return entries_[i].gradient;
+  }
+
+  PoolVector<Entry> entries_;
+  PoolVector<const detail::GradientRules*> rules_;  // one for each entry
+};
+
+}  // namespace pullback

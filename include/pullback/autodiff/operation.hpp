@@ -1,0 +1,104 @@
+// The contract between an op and the tape. docs/writing-an-op.md walks through it.
+#pragma once
+
+#include <optional>
+#include <pullback/core/tensor.hpp>
+#include <tuple>
+
+namespace pullback {
+
+/// Any number of operands as one input, as `concat` takes them.
+template <Element W, class B = Cpu>
+using Operands = PoolVector<Operand<W, B>>;
+
+namespace detail {
+
+template <class X>
+concept RealOperands = std::ranges::range<X> && RealOperand<std::ranges::range_value_t<X>>;
+
+/// References to the inputs that can have gradients, in order.
+template <class... Inputs>
+auto real_inputs(const Inputs&... inputs) {
+  const auto keep = []<class X>([[maybe_unused]] const X& x) {
+    if constexpr (RealOperand<X> || RealOperands<X>) return std::tuple<const X&>(x);
+    else return std::tuple<>();
+  };
+  return std::tuple_cat(keep(inputs)...);
+}
+
+template <class... Inputs>
+inline constexpr std::size_t real_count = (std::size_t{RealOperand<Inputs> || RealOperands<Inputs>} + ... + 0);
+
+/// What `define` is given for an input: real tensors arrive in their Work type.
+template <class X>
+struct WidenedType {
+  using Type = X;
+};
+template <RealOperand X>
+struct WidenedType<X> {
+  using Type = WorkTensor<X>;
+};
+template <class X>
+using Widened = typename WidenedType<X>::Type;
+
+template <class Result, class Tuple>
+inline constexpr bool has_tangent = false;
+template <class Result, class... Tangents>
+inline constexpr bool has_tangent<Result, std::tuple<Tangents...>> =
+    requires(const Result& result, Tangents... tangents) { result.tangent(tangents...); };
+
+}  // namespace detail
+
+template <class Op, class... Inputs>
+using ResultOf = decltype(std::declval<const Op&>().forward(std::declval<const Inputs&>()...));
+template <class Op, class... Inputs>
+using OutputOf = decltype(ResultOf<Op, Inputs...>::output);
+
+/// An op's `forward` gives a result that holds its `output` and has `backward(dy)`. The Backward struct that this
+/// returns lists, in `by_input()`, one optional gradient for each real input in order. If the result names a `Wanted`
+/// aggregate, its leading members are flags in that same order, and `backward` takes one as a second argument.
+template <class Op, class... Inputs>
+concept HasBackward = requires(const ResultOf<Op, Inputs...>& result) {
+  { Op::name } -> std::convertible_to<std::string_view>;
+  requires RealOperand<OutputOf<Op, Inputs...>>;
+  requires std::tuple_size_v<decltype(result.backward(result.output).by_input())> == detail::real_count<Inputs...>;
+};
+
+/// `result.tangent(...)` takes a tangent for each real input, undefined where it is zero, and gives the output's.
+template <class Op, class... Inputs>
+concept HasTangent =
+    detail::has_tangent<ResultOf<Op, Inputs...>, decltype(detail::real_inputs(std::declval<const Inputs&>()...))>;
+
+/// `define` is the op written in recording ops. Real inputs reach it in their Work type; absent ones are undefined.
+template <class Op, class... Inputs>
+concept HasDefinition = requires(const Op& op, const detail::Widened<Inputs>&... inputs) {
+  { op.define(inputs...) } -> RealOperand;
+};
+
+/// A closed op writes its `backward` and `tangent` in recording ops, so that they can be differentiated in turn.
+template <class Op>
+concept Closed = Op::closed;
+
+/// Any other op gets its higher derivatives from `define`, and its tangent too unless it has a rule for that.
+template <class Op, class... Inputs>
+concept Operation = HasBackward<Op, Inputs...> &&
+                    ((Closed<Op> && HasTangent<Op, Inputs...>) || (!Closed<Op> && HasDefinition<Op, Inputs...>));
+
+/// Ready-made Backward structs for ops whose inputs need no names of their own.
+template <class X>
+struct UnaryBackward {
+  std::optional<X> input{};
+  auto by_input() { return std::tie(input); }
+};
+
+template <class X>
+struct BinaryBackward {
+  std::optional<X> first{}, second{};
+  auto by_input() { return std::tie(first, second); }
+};
+
+struct BinaryWanted {
+  bool first = true, second = true;
+};
+
+}  // namespace pullback

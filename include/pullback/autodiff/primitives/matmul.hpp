@@ -1,0 +1,136 @@
+// Matrix products.
+#pragma once
+
+#include <pullback/autodiff/primitives/arithmetic.hpp>
+
+namespace pullback {
+namespace detail {
+
+template <class X>
+struct MatmulBackward {
+  std::optional<X> first{}, second{}, bias{};
+  auto by_input() { return std::tie(first, second, bias); }
+};
+
+struct MatmulWanted {
+  bool first = true, second = true, bias = true;
+};
+
+template <class X>
+struct MatmulResult;
+
+/// a b + bias, where either factor may be transposed. Callers have checked the shapes.
+struct Matmul {
+  static constexpr std::string_view name = "matmul";
+  static constexpr bool closed = true;
+  bool transposes_a, transposes_b;
+  DType precision;  // what the factors may be rounded to
+  DType type;       // of the output
+
+  template <class X>
+  MatmulResult<X> forward(const X& a, const X& b, const X& bias) const {
+    Layout left = oriented(a, transposes_a);
+    const Layout right = oriented(b, transposes_b);
+    const Shape batch = broadcast_shapes(name, left.shape.without(-1).without(-1), right.shape.without(-1).without(-1));
+    const X y = X::empty(batch.appended(left.shape[-2]).appended(right.shape[-1]), type);
+    Layout out = y.layout();
+    // Against one matrix, a batch is more rows of one product.
+    if (const auto folded = left.reshaped({left.shape.without(-1).product(), left.shape[-1]});
+        folded && b.rank() == 2) {
+      left = *folded;
+      out = Layout::row_major({left.shape[0], right.shape[1]});
+    }
+    TraitsOf<X>::template matmul<typename X::WorkType>({a.view().data, a.dtype(), &left},
+                                                       {b.view().data, b.dtype(), &right}, bias.view(),
+                                                       {y.view().data, type, &out}, precision);
+    return {y, *this, a, b, bias.defined()};
+  }
+
+  static Layout oriented(const AnyTensor& x, bool transposes) {
+    Layout layout = x.layout();
+    if (transposes) {
+      std::swap(layout.shape[-1], layout.shape[-2]);
+      std::swap(layout.strides[-1], layout.strides[-2]);
+    }
+    return layout;
+  }
+};
+
+template <class X>
+struct MatmulResult {
+  using Wanted = MatmulWanted;
+  static constexpr DType wide = dtype_of<typename X::WorkType>;
+
+  X output;
+  Matmul op;
+  Saved<X> first, second;
+  bool has_bias;
+
+  MatmulBackward<X> backward(const X& dy, Wanted wanted = {}) const {
+    const X &a = first.get(Matmul::name), &b = second.get(Matmul::name);
+    const auto product = [&](const X& left, bool left_t, const X& right, bool right_t, DType type) {
+      return record(Matmul{left_t, right_t, op.precision, type}, left, right, X());
+    };
+    // A gradient that will be summed over a broadcast is not rounded first.
+    const auto type_for = [&](const X& x) {
+      return x.shape().without(-1).without(-1) == dy.shape().without(-1).without(-1) ? x.dtype() : wide;
+    };
+    MatmulBackward<X> gradients;
+    if (wanted.first) {
+      const X da = op.transposes_a ? product(b, op.transposes_b, dy, true, type_for(a))
+                                   : product(dy, false, b, !op.transposes_b, type_for(a));
+      gradients.first = sum_to(da, a.shape());
+    }
+    if (wanted.second) {
+      // One matrix for a whole batch is a weight: its gradient is one long product, and is not rounded.
+      const bool is_weight = b.rank() == 2 && !op.transposes_a;
+      const auto rows = [&](const X& x) { return is_weight && x.rank() > 2 ? flatten(x, 0, -2) : x; };
+      const DType type = is_weight ? wide : type_for(b);
+      const X db = op.transposes_b ? product(rows(dy), true, rows(a), op.transposes_a, type)
+                                   : product(rows(a), !op.transposes_a, rows(dy), false, type);
+      gradients.second = sum_to(db, b.shape());
+    }
+    if (wanted.bias && has_bias) gradients.bias = sum_to(dy, {dy.shape()[-1]});
+    return gradients;
+  }
+
+  X tangent(const X& da, const X& db, const X& dbias) const {
+    const X &a = first.get(Matmul::name), &b = second.get(Matmul::name);
+    if (!da.defined() && !db.defined()) return expand(dbias, a.shape().with(-1, dbias.size()));
+    const X from_a = da.defined() ? record(op, da, b, dbias) : X();
+    return add_defined(from_a, db.defined() ? record(op, a, db, da.defined() ? X() : dbias) : X());
+  }
+};
+
+}  // namespace detail
+
+/// As in NumPy: batch axes broadcast, and a vector counts as a row on the left and as a column on the right.
+template <RealOperand X, RealOperand Y>
+  requires Combinable<X, Y>
+Promoted<X, Y> matmul(const X& a, const Y& b) {
+  using Family = FamilyOf<X, Y>;
+  if (a.rank() == 0 || b.rank() == 0 || a.shape()[-1] != b.shape()[b.rank() == 1 ? 0 : -2])
+    fail("matmul", "cannot multiply ", a.shape(), " by ", b.shape(), ": the inner sizes must be the same");
+  const DType type = detail::promoted_type(a, b);
+  const Family left = a.rank() == 1 ? unsqueeze(a, 0) : a, right = b.rank() == 1 ? unsqueeze(b, 1) : b;
+  Family y = record(detail::Matmul{false, false, type, type}, left, right, Family());
+  if (a.rank() == 1) y = squeeze(y, -2);
+  if (b.rank() == 1) y = squeeze(y, -1);
+  return {Unchecked{}, std::move(y)};
+}
+
+/// x w^T + bias, for x [...,K], w [N,K] and an optional bias [N].
+template <RealOperand X>
+X linear(const X& x, const OperandOf<X>& weight, const OperandOf<X>& bias = {}) {
+  if (weight.rank() != 2) fail("linear", "the weight must be [out,in], but is ", weight.shape());
+  if (x.rank() == 0 || x.shape()[-1] != weight.shape()[1])
+    fail("linear", "weight ", weight.shape(), " needs ", weight.shape()[1], " input features, but input is ",
+         x.shape());
+  if (bias.defined() && bias.shape() != Shape{weight.shape()[0]})
+    fail("linear", "weight ", weight.shape(), " needs a bias of [", weight.shape()[0], "], but it is ", bias.shape());
+  if (x.rank() == 1) return squeeze(linear(unsqueeze(x, 0), weight, bias), 0);
+  const detail::Matmul op{false, true, x.dtype(), x.dtype()};
+  return X(Unchecked{}, record(op, detail::lift<OperandOf<X>>(x), weight, bias));
+}
+
+}  // namespace pullback

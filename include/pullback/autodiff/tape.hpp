@@ -1,0 +1,194 @@
+// Reverse mode: a list of saved results, walked once from the end.
+#pragma once
+
+#include <functional>
+#include <pullback/autodiff/tape_storage.hpp>
+
+namespace pullback {
+
+/// The tensors that `backward` differentiates with respect to: a braced list, or a range such as `parameters(model)`.
+class Targets {
+ public:
+  /// Every tensor that requires a gradient or was watched.
+  Targets() = default;
+  Targets(const AnyTensor& tensor) : Targets({tensor}) {}
+  Targets(std::initializer_list<AnyTensor> tensors) : Targets(std::span(tensors.begin(), tensors.size())) {}
+  template <std::ranges::input_range Range>
+    requires std::convertible_to<std::ranges::range_reference_t<const Range>, const AnyTensor&>
+  Targets(const Range& tensors) : listed_(std::in_place) {
+    for (const AnyTensor& tensor : tensors) listed_->push_back(tensor);
+  }
+
+ private:
+  friend class Tape;
+  std::optional<PoolVector<AnyTensor>> listed_;
+};
+
+struct BackwardOptions {
+  Targets wrt{};
+  bool keep = false;  // keeps the saved results, so that `backward` can be called again
+  /// Called with each returned gradient as soon as nothing more will be added to it.
+  std::function<void(TensorId, const AnyTensor&)> on_ready{};
+};
+
+/// Records the ops of its thread, from its construction to its first `backward`.
+class Tape final : public detail::Level {
+ public:
+  enum class Tracks : std::uint8_t { LeavesAndWatched, WatchedOnly };
+
+  explicit Tape(Tracks tracks = Tracks::LeavesAndWatched)
+      : Level(Mode::Reverse), tracks_leaves_(tracks == Tracks::LeavesAndWatched) {}
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+  ~Tape() override {
+    for (detail::Step& step : steps_) step.free();
+  }
+
+  /// Tracks `x` from here on, and returns its gradient. `x` may be an intermediate result.
+  template <RealOperand X>
+  void watch(const X& x) {
+    if (!is_open()) fail("watch", "this tape is closed; watch a tensor before using it");
+    slots_[to_size(slot_of(x))].is_target = true;
+  }
+
+  bool tracks(const AnyTensor& x) const override { return is_leaf(x) || find(x) != detail::no_slot; }
+
+  /// The gradients of a tensor of one element.
+  template <RealOperand X>
+  Gradients backward(const X& loss, const BackwardOptions& options = {}) {
+    if (loss.size() != 1)
+      fail("backward", "the loss must have one element, but its shape is ", loss.shape(),
+           "; reduce it, or pass its gradient as a second argument");
+    return backward(loss, WorkTensor<X>::ones(loss.shape()), options);
+  }
+
+  /// The gradients of sum(y * dy), with dy held constant.
+  template <RealOperand X>
+  Gradients backward(const X& y, const OperandOf<X>& dy, const BackwardOptions& options = {}) {
+    return run(y, dy, detail::gradient_rules<typename X::WorkType, typename X::BackendType>(), options);
+  }
+
+  /// For `record`: appends a step whose node is an N made from `arguments`.
+  template <std::derived_from<detail::Node> N, RealOperand X, class... Arguments>
+  void append(std::string_view op, bool never_skip, std::span<const AnyTensor* const> inputs, const X& output,
+              Arguments&&... arguments) {
+    static_assert(alignof(N) <= detail::Arena::alignment);
+    detail::Step& step = add_step(op, never_skip, inputs, output);
+    slots_.back().rules = detail::gradient_rules<typename X::WorkType, typename X::BackendType>();
+    step.node = new (arena_.allocate(sizeof(N))) N(std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  using SlotIndex = detail::SlotIndex;
+
+  bool is_leaf(const AnyTensor& x) const { return tracks_leaves_ && x.requires_grad(); }
+
+  SlotIndex find(const AnyTensor& x) const {
+    const detail::Body& body = x.body();
+    return body.recorded_on == serial() ? body.slot : table_.find(body.id);
+  }
+
+  SlotIndex add_slot(const AnyTensor& x) {
+    if (slots_.empty()) slots_.reserve(8);
+    slots_.push_back({.id = x.id(), .shape = x.shape(), .type = x.dtype()});
+    return static_cast<SlotIndex>(slots_.size() - 1);
+  }
+
+  SlotIndex slot_of(const AnyTensor& x) {
+    SlotIndex slot = find(x);
+    if (slot == detail::no_slot) table_.insert(x.id(), slot = add_slot(x));
+    if (is_leaf(x)) slots_[to_size(slot)].is_target = true;
+    return slot;
+  }
+
+  PULLBACK_NOINLINE detail::Step& add_step(std::string_view op, bool never_skip,
+                                           std::span<const AnyTensor* const> inputs, const AnyTensor& output) {
+    auto* const slots = static_cast<SlotIndex*>(arena_.allocate(inputs.size() * sizeof(SlotIndex)));
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      slots[i] = inputs[i]->defined() && tracks(*inputs[i]) ? slot_of(*inputs[i]) : detail::no_slot;
+      if (slots[i] != detail::no_slot && slots_[to_size(slots[i])].first_use < 0)
+        slots_[to_size(slots[i])].first_use = static_cast<std::int32_t>(steps_.size());
+    }
+    const SlotIndex slot = add_slot(output);
+    if (claim(output)) output.body().slot = slot;
+    else table_.insert(output.id(), slot);
+    if (steps_.empty()) steps_.reserve(8);
+    return steps_.emplace_back(detail::Step{op, nullptr, {slots, inputs.size()}, slot, never_skip});
+  }
+
+  /// Marks the slots whose gradients are returned, and those that lie on a path from one.
+  void plan(const Targets& wrt) {
+    for (detail::Slot& slot : slots_) {
+      slot.is_returned = slot.is_needed = slot.is_target && !wrt.listed_;
+      slot.gradient = {};
+    }
+    if (wrt.listed_) {
+      for (const AnyTensor& x : *wrt.listed_)
+        if (const SlotIndex i = find(x); i != detail::no_slot)
+          slots_[to_size(i)].is_returned = slots_[to_size(i)].is_needed = true;
+    }
+    for (const detail::Step& step : steps_)
+      if (needs_inputs(step)) slots_[to_size(step.output)].is_needed = true;
+  }
+
+  bool needs_inputs(const detail::Step& step) const {
+    const auto is_needed = [&](SlotIndex i) { return i != detail::no_slot && slots_[to_size(i)].is_needed; };
+    return std::ranges::any_of(step.inputs, is_needed);
+  }
+
+  PULLBACK_NOINLINE Gradients run(const AnyTensor& y, const AnyTensor& dy, const detail::GradientRules* rules,
+                                  const BackwardOptions& options) {
+    if (is_spent_) fail("backward", "an earlier backward freed this tape's results; pass {.keep = true} to that one");
+    if (!tracks(y))
+      fail("backward", "this tape did not record the loss: it was computed while the tape was not open, ",
+           "or from no tensor that requires a gradient");
+    if (dy.shape() != y.shape()) fail("backward", "dy is ", dy.shape(), ", but y is ", y.shape());
+    close();
+    const std::size_t seeded = to_size(slot_of(y));
+    plan(options.wrt);
+    slots_[seeded].gradient = dy;
+    slots_[seeded].rules = rules;
+    is_spent_ = !options.keep;
+
+    PoolVector<std::pair<TensorId, detail::Slot*>> finished;
+    const auto finish = [&](detail::Slot& slot) {
+      if (!slot.is_returned || !slot.gradient.defined()) return;
+      slot.rules->finish(slot.gradient);
+      finished.emplace_back(slot.id, &slot);
+      if (options.on_ready) options.on_ready(slot.id, slot.gradient);
+    };
+    for (detail::Slot& slot : slots_)
+      if (slot.first_use < 0) finish(slot);
+    for (auto i = static_cast<std::int32_t>(steps_.size()); i-- > 0;) {
+      detail::Step& step = steps_[to_size(i)];
+      run_step(step);
+      if (!options.keep) step.free();
+      for (const SlotIndex* input = step.inputs.data(); input != step.inputs.data() + step.inputs.size(); ++input)
+        if (*input != detail::no_slot && slots_[to_size(*input)].first_use == i &&
+            std::find(step.inputs.data(), input, *input) == input)
+          finish(slots_[to_size(*input)]);
+    }
+
+    std::sort(finished.begin(), finished.end());
+    Gradients gradients;
+    for (const auto& [id, slot] : finished) gradients.entry_for(id, slot->rules) = std::move(slot->gradient);
+    return gradients;
+  }
+
+  void run_step(const detail::Step& step) {
+    detail::Slot& output = slots_[to_size(step.output)];
+    AnyTensor dy = output.is_returned ? output.gradient : std::move(output.gradient);
+    if (!dy.defined() && step.never_skip) dy = output.rules->zeros(output.shape);
+    if (dy.defined() && step.node != nullptr && (step.never_skip || needs_inputs(step)))
+      step.node->backward(std::move(dy), detail::Outflow(step.op, step.inputs, slots_.data()));
+  }
+
+  bool tracks_leaves_;
+  bool is_spent_ = false;
+  detail::Arena arena_;
+  PoolVector<detail::Step> steps_;
+  PoolVector<detail::Slot> slots_;
+  detail::SlotTable table_;
+};
+
+}  // namespace pullback

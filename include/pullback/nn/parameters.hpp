@@ -1,0 +1,96 @@
+// The tensors of a model. A model is a plain struct whose `visit(member)` calls `member(name, x)` for each of its
+// tensors, layers, and vectors or optionals of them.
+#pragma once
+
+#include <pullback/autodiff/primitives.hpp>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+namespace pullback {
+
+struct NamedTensor {
+  std::string name;  // the path through the model, as in "layers.0.norm.weight"
+  AnyTensor tensor;
+
+  operator const AnyTensor&() const { return tensor; }
+};
+
+using NamedTensors = std::vector<NamedTensor>;
+
+namespace detail {
+
+struct IgnoreMembers {
+  template <class X>
+  void operator()(std::string_view /*name*/, X& /*member*/) const {}
+};
+
+template <class X>
+inline constexpr bool is_optional = false;
+template <class X>
+inline constexpr bool is_optional<std::optional<X>> = true;
+
+}  // namespace detail
+
+template <class M>
+concept Module = requires(M& model) { model.visit(detail::IgnoreMembers{}); };
+
+/// Calls `f(path, part)` for `x` and for every layer and defined tensor inside it, each layer before its members.
+/// A member with an empty name adds nothing to the path.
+template <class X, class F>
+void for_each_part(X& x, const F& f, const std::string& path = {}) {
+  const auto descend = [&](std::string_view name, auto& member) {
+    for_each_part(member, f, path + (path.empty() || name.empty() ? "" : ".") + std::string(name));
+  };
+  if constexpr (AnyOperand<X>) {
+    if (x.defined()) f(path, x);
+  } else if constexpr (Module<X>) {
+    f(path, x);
+    x.visit(descend);
+  } else if constexpr (detail::is_optional<X>) {
+    if (x) for_each_part(*x, f, path);
+  } else {
+    static_assert(std::ranges::range<X>, "a member is a tensor, a struct with visit, or a vector or optional of them");
+    for (std::size_t i = 0; auto& each : x) descend(std::to_string(i++), each);
+  }
+}
+
+/// Every tensor of a model, in the order visited. A tied tensor stands under each of its names.
+template <class M>
+NamedTensors state(const M& model) {
+  NamedTensors all;
+  const auto collect = [&]<class X>(const std::string& name, [[maybe_unused]] const X& part) {
+    if constexpr (AnyOperand<X>) all.push_back({name, part});
+  };
+  for_each_part(const_cast<M&>(model), collect);  // `visit` is written once, without const, and nothing here writes
+  return all;
+}
+
+/// The tensors that require a gradient. A tied one stands once, under its first name.
+template <class M>
+NamedTensors parameters(const M& model) {
+  NamedTensors all = state(model);
+  std::unordered_set<TensorId> seen;
+  std::erase_if(all,
+                [&](const NamedTensor& x) { return !x.tensor.requires_grad() || !seen.insert(x.tensor.id()).second; });
+  return all;
+}
+
+/// A deep copy of a tensor or a model, which keeps ties and `requires_grad`. Never recorded.
+template <std::copy_constructible M>
+M clone(const M& model) {
+  M twin = model;
+  std::unordered_map<TensorId, AnyTensor> copies;
+  for_each_part(twin, [&]<class X>(const std::string& /*name*/, [[maybe_unused]] X& part) {
+    if constexpr (AnyOperand<X>) {
+      AnyTensor& copy = copies[part.id()];
+      if (!copy.defined()) copy = part.copied(part.dtype());
+      copy.set_requires_grad(part.requires_grad());
+      part = X(Unchecked{}, copy);
+    }
+  });
+  return twin;
+}
+
+}  // namespace pullback

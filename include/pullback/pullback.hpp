@@ -1,0 +1,7 @@
+// Everything except io/, distributed/ and backend/cuda/, which have dependencies of their own.
+#pragma once
+
+#include <pullback/autodiff/primitives.hpp>
+#include <pullback/nn/parameters.hpp>
+#include <pullback/ops/activations.hpp>
+#include <pullback/transforms/gradcheck.hpp>
