@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(pullback VERSION 0.1.0 LANGUAGES CXX)
+
+option(PULLBACK_DEVELOP "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+
+include(cmake/dependencies.cmake)
+pullback_need(Eigen)
+find_package(Threads REQUIRED)
+
+# The headers use whatever instruction set their user compiles for, so this target sets no flags.
+add_library(pullback INTERFACE)
+add_library(pullback::pullback ALIAS pullback)
+target_include_directories(pullback INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(pullback INTERFACE cxx_std_20)
+target_link_libraries(pullback INTERFACE Eigen3::Eigen Threads::Threads)
+
+if(PULLBACK_DEVELOP)
+  include(cmake/develop.cmake)
+  add_subdirectory(examples)
+  add_subdirectory(bench)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,5 @@
+pullback_need(benchmark)
+
+add_library(pullback_bench_support INTERFACE)
+target_link_libraries(pullback_bench_support INTERFACE pullback_develop benchmark::benchmark_main)
+pullback_suite(pullback_bench bench 2 pullback_bench_support)

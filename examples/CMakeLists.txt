@@ -1,0 +1,10 @@
+pullback_need(CLI11)
+
+add_custom_target(pullback_examples)
+file(GLOB programs CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS programs)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE pullback_develop CLI11::CLI11)
+  add_dependencies(pullback_examples ${name})
+endforeach()

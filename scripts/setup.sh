@@ -1,0 +1,70 @@
+# Sourced by the entry scripts: installs what is missing, configures and builds. All of it speaks on stderr.
+# PULLBACK_PRESET names a preset of CMakePresets.json; the default is release.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+preset=${PULLBACK_PRESET:-release}
+build_dir=$root/build/$preset
+
+die() {
+  echo "$1" >&2
+  exit 2
+}
+
+# apt_install PACKAGE...: does nothing unless this is root on a system with apt.
+apt_install() {
+  [ $# -gt 0 ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
+  { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"; } </dev/null >&2 ||
+    echo "apt could not install $*; going on without it" >&2
+}
+
+# need_programs PROGRAM:PACKAGE...
+need_programs() {
+  local pair missing=()
+  for pair in "$@"; do command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}"); done
+  apt_install ${missing[@]+"${missing[@]}"}
+  for pair in "$@"; do command -v "${pair%%:*}" >/dev/null || die "${pair%%:*} is needed: install ${pair##*:}"; done
+}
+
+# need_libraries CMAKE_PACKAGE:APT_PACKAGE...: CMake downloads any that are still missing afterwards.
+need_libraries() {
+  local pair missing=() probe
+  probe=$(mktemp -d)
+  for pair in "$@"; do
+    echo "find_package(${pair%%:*} QUIET CONFIG)
+          if(NOT ${pair%%:*}_FOUND)
+            file(APPEND \${CMAKE_SOURCE_DIR}/missing \"${pair##*:} \")
+          endif()"
+  done | cat <(echo $'cmake_minimum_required(VERSION 3.25)\nproject(probe CXX)') - >"$probe/CMakeLists.txt"
+  cmake -S "$probe" -B "$probe/build" -G Ninja >/dev/null
+  [ ! -f "$probe/missing" ] || read -ra missing <<<"$(cat "$probe/missing")"
+  rm -rf "$probe"
+  apt_install ${missing[@]+"${missing[@]}"}
+}
+
+configure() {
+  [ ! -f "$build_dir/build.ninja" ] || return 0
+  need_programs "${CXX:-c++}:g++" cmake:cmake ninja:ninja-build
+  need_libraries Eigen3:libeigen3-dev nlohmann_json:nlohmann-json3-dev CLI11:libcli11-dev doctest:doctest-dev \
+    benchmark:libbenchmark-dev
+  cmake -S "$root" --preset "$preset" -G Ninja >&2
+}
+
+# build TARGET...
+build() {
+  configure
+  cmake --build "$build_dir" --parallel "$(getconf _NPROCESSORS_ONLN)" --target "$@" >&2
+}
+
+# run_suite FOLDER SUITE SUFFIX [NAME] [FLAG...]: builds and runs the suite, or only its file NAME_SUFFIX.cpp.
+run_suite() {
+  local folder=$1 target=$2 suffix=$3
+  shift 3
+  if [ $# -gt 0 ] && [[ $1 != -* ]]; then
+    target=$1_$suffix
+    [ -n "$(find "$root/$folder" -name "$target.cpp")" ] || die "there is no $target.cpp in $folder/"
+    shift
+  fi
+  build "$target"
+  exec "$build_dir/bin/$target" "$@"
+}

@@ -1,0 +1,11 @@
+pullback_need(doctest)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(pullback_test_support OBJECT ${support})
+target_link_libraries(pullback_test_support PUBLIC pullback_develop doctest::doctest)
+# Tests are small, so their time goes into compiling them.
+target_compile_options(pullback_test_support PUBLIC -O1)
+target_compile_definitions(pullback_test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+pullback_suite(pullback_tests test 2 pullback_test_support)
+add_test(NAME pullback_tests COMMAND pullback_tests)
