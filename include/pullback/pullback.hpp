@@ -4,4 +4,5 @@
 #include <pullback/autodiff/primitives.hpp>
 #include <pullback/nn/parameters.hpp>
 #include <pullback/ops/activations.hpp>
+#include <pullback/ops/attention.hpp>
 #include <pullback/transforms/gradcheck.hpp>
