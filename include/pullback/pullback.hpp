@@ -5,4 +5,5 @@
 #include <pullback/nn/parameters.hpp>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
+#include <pullback/ops/norm.hpp>
 #include <pullback/transforms/gradcheck.hpp>

@@ -1,0 +1,77 @@
+// For kernels that work row by row in the activations' own type, converting in registers.
+#pragma once
+
+#include <pullback/backend/cpu/tiles.hpp>
+
+namespace pullback::cpu::inline PULLBACK_ISA {
+
+/// Calls `f(S{})` with the element type S that `type` stands for, among those that compute in W.
+template <Wide W, class F>
+void with_storage([[maybe_unused]] DType type, const F& f) {
+  if constexpr (std::same_as<W, float>) {
+    if (type == DType::BFloat16) return f(bfloat16{});
+    if (type == DType::Float16) return f(half{});
+  }
+  f(W{});
+}
+
+/// The rows along a view's last axis as arrays of S: in place if they are that already, else in a copy.
+template <Element S>
+class DenseRows {
+ public:
+  PULLBACK_NOINLINE explicit DenseRows(View view) : data_(view.as<S>()) {
+    if (!view) return;
+    starts_ = view.layout->without(-1);
+    count_ = starts_.shape.product();
+    if (view.type != dtype_of<S> || (view.stride(-1) != 1 && view.size(-1) > 1)) {
+      const Layout dense = Layout::row_major(view.shape());
+      data_ = copy_.emplace(view.size()).data();
+      copy(view, {reinterpret_cast<std::byte*>(copy_->data()), dtype_of<S>, &dense});
+      starts_ = dense.without(-1);
+    }
+    if (const std::optional<Layout> flat = starts_.reshaped({count_})) stride_ = flat->strides[0];
+  }
+
+  Index count() const { return count_; }
+
+  const S* operator[](Index i) const {
+    return data_ + (stride_ ? i * *stride_ : offset_of(i, starts_.shape, starts_.strides, starts_.shape.size()));
+  }
+
+ private:
+  const S* data_;
+  Index count_ = 0;
+  std::optional<Index> stride_;  // if the rows are evenly spaced
+  Layout starts_;
+  std::optional<Scratch<S>> copy_;
+};
+
+/// Calls `f(j, left)` for each pack of a row. `left`, for `load` and `store`, is a constant in all but the last call.
+template <Wide W, class F>
+PULLBACK_INLINE void for_each_pack(Index width, const F& f) {
+  Index j = 0;
+  for (; j + lanes<W> <= width; j += lanes<W>) f(j, lanes<W>);
+  if (j < width) f(j, width - j);
+}
+
+/// The sum of the lanes that `sum = add(sum, j, left)` gathers over the packs of a row.
+template <Wide W, class F>
+PULLBACK_INLINE W sum_over(Index width, const F& add) {
+  constexpr Index step = lanes<W>;
+  Pack<W> a = 0;
+  Index j = 0;
+  if (width >= 4 * step) {
+    Pack<W> b = 0, c = 0, d = 0;  // four chains hide the latency of each step
+    for (; j + 4 * step <= width; j += 4 * step) {
+      a = add(a, j, step);
+      b = add(b, j + step, step);
+      c = add(c, j + 2 * step, step);
+      d = add(d, j + 3 * step, step);
+    }
+    a = (a + b) + (c + d);
+  }
+  for (; j < width; j += step) a = add(a, j, width - j);
+  return sum_of_lanes(a);
+}
+
+}  // namespace pullback::cpu::inline PULLBACK_ISA

@@ -1,0 +1,29 @@
+// One call of RMSNorm or LayerNorm over the last axis.
+#pragma once
+
+#include <pullback/core/layout.hpp>
+
+namespace pullback {
+
+/// The three arguments of a norm, or their gradients, or their tangents. Any of them may be absent.
+struct NormViews {
+  View input;         // [...,H]
+  View weight, bias;  // [H]
+};
+
+/// One number per row, dense and of the Work type. `mean` is absent unless the norm centers.
+struct NormStatistics {
+  View rstd, mean;
+};
+
+/// y = (x - mean) rstd weight + bias, where the mean counts as zero unless the norm `Centers`. A backend supplies
+///   forward<W>(plan, arguments, output, statistics)
+///   backward<W>(plan, arguments, statistics, dy, gradients)
+///   tangent<W>(plan, arguments, statistics, tangents, output)
+/// What these write is row-major. No call has an empty input.
+template <bool Centers>
+struct NormPlan {
+  double eps;
+};
+
+}  // namespace pullback
