@@ -6,4 +6,12 @@
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
 #include <pullback/ops/norm.hpp>
+#include <pullback/optim/adagrad.hpp>
+#include <pullback/optim/adam.hpp>
+#include <pullback/optim/clip.hpp>
+#include <pullback/optim/loss_scaler.hpp>
+#include <pullback/optim/muon.hpp>
+#include <pullback/optim/rms_prop.hpp>
+#include <pullback/optim/schedules.hpp>
+#include <pullback/optim/sgd.hpp>
 #include <pullback/transforms/gradcheck.hpp>

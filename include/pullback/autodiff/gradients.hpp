@@ -63,6 +63,20 @@ class Gradients {
     entry_for(x.id(), detail::gradient_rules<typename X::WorkType, typename X::BackendType>()) = gradient;
   }
 
+  /// Replaces each gradient with `f(gradient)`, which has the same shape, type and backend.
+  template <std::invocable<const AnyTensor&> F>
+  void transform(const F& f) {
+    PoolVector<Entry> changed = entries_;
+    for (auto& [id, gradient] : changed) {
+      const AnyTensor old = std::exchange(gradient, f(std::as_const(gradient)));
+      if (gradient.shape() != old.shape() || gradient.dtype() != old.dtype() ||
+          std::strcmp(gradient.body().backend, old.body().backend) != 0)
+        fail("gradients", "transform must keep the shape, type and backend, but made ", gradient.dtype(),
+             gradient.shape(), " of ", old.dtype(), old.shape());
+    }
+    entries_ = std::move(changed);
+  }
+
   /// The union: gradients of the same tensor add up.
   Gradients& operator+=(const Gradients& other) {
     for (std::size_t i = 0; i < other.size(); ++i)

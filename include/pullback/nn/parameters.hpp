@@ -2,6 +2,7 @@
 // tensors, layers, and vectors or optionals of them.
 #pragma once
 
+#include <functional>
 #include <pullback/autodiff/primitives.hpp>
 #include <string>
 #include <unordered_map>
@@ -19,6 +20,28 @@ struct NamedTensor {
 
 using NamedTensors = std::vector<NamedTensor>;
 
+/// Chooses among a model's tensors.
+using Selector = std::function<bool(const NamedTensor&)>;
+
+/// Has two axes or more: a weight, as against a bias or a norm's scale.
+inline bool is_matrix(const NamedTensor& x) { return x.tensor.rank() >= 2; }
+
+/// Chooses the tensors whose paths contain one of `parts` as whole names: "layers.1" is not in "layers.10.bias".
+inline Selector named(std::vector<std::string> parts) {
+  return [parts = std::move(parts)](const NamedTensor& x) {
+    const std::string path = '.' + x.name + '.';
+    return std::ranges::any_of(parts,
+                               [&](const std::string& part) { return path.find('.' + part + '.') != path.npos; });
+  };
+}
+
+/// The chosen tensors and the others, each in order: `auto [matrices, rest] = partition(parameters(model), is_matrix)`.
+inline std::array<NamedTensors, 2> partition(const NamedTensors& tensors, const Selector& is_chosen) {
+  std::array<NamedTensors, 2> halves;
+  for (const NamedTensor& x : tensors) halves[is_chosen(x) ? 0 : 1].push_back(x);
+  return halves;
+}
+
 namespace detail {
 
 struct IgnoreMembers {
@@ -31,6 +54,10 @@ inline constexpr bool is_optional = false;
 template <class X>
 inline constexpr bool is_optional<std::optional<X>> = true;
 
+inline std::string join_path(const std::string& path, std::string_view name) {
+  return path + (path.empty() || name.empty() ? "" : ".") + std::string(name);
+}
+
 }  // namespace detail
 
 template <class M>
@@ -41,7 +68,7 @@ concept Module = requires(M& model) { model.visit(detail::IgnoreMembers{}); };
 template <class X, class F>
 void for_each_part(X& x, const F& f, const std::string& path = {}) {
   const auto descend = [&](std::string_view name, auto& member) {
-    for_each_part(member, f, path + (path.empty() || name.empty() ? "" : ".") + std::string(name));
+    for_each_part(member, f, detail::join_path(path, name));
   };
   if constexpr (AnyOperand<X>) {
     if (x.defined()) f(path, x);
