@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(pullback VERSION 0.1.0 LANGUAGES CXX)
 
 option(PULLBACK_DEVELOP "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(PULLBACK_IO "Provide pullback::io, which needs nlohmann/json" ON)
 
 include(cmake/dependencies.cmake)
 pullback_need(Eigen)
@@ -13,6 +14,13 @@ add_library(pullback::pullback ALIAS pullback)
 target_include_directories(pullback INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(pullback INTERFACE cxx_std_20)
 target_link_libraries(pullback INTERFACE Eigen3::Eigen Threads::Threads)
+
+if(PULLBACK_IO OR PULLBACK_DEVELOP)
+  pullback_need(json)
+  add_library(pullback_io INTERFACE)
+  add_library(pullback::io ALIAS pullback_io)
+  target_link_libraries(pullback_io INTERFACE pullback::pullback nlohmann_json::nlohmann_json)
+endif()
 
 if(PULLBACK_DEVELOP)
   include(cmake/develop.cmake)

@@ -9,9 +9,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-pullback_need(json)
 add_library(pullback_develop INTERFACE)
-target_link_libraries(pullback_develop INTERFACE pullback::pullback nlohmann_json::nlohmann_json)
+target_link_libraries(pullback_develop INTERFACE pullback::io)
 target_include_directories(pullback_develop INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(pullback_develop INTERFACE PULLBACK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(pullback_develop INTERFACE -Wall -Wextra -Wconversion $<$<BOOL:${PULLBACK_WERROR}>:-Werror>
