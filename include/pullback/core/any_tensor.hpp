@@ -1,27 +1,15 @@
 // A handle to a tensor of any element type and backend: what tapes, gradients and parameter lists hold.
 #pragma once
 
+#include <pullback/core/journal.hpp>
 #include <pullback/core/layout.hpp>
 #include <pullback/core/storage.hpp>
 
 namespace pullback {
 
-/// A tensor's identity. Ids start at 1 and are never reused.
-using TensorId = std::uint64_t;
-
 class AnyTensor;
 
 namespace detail {
-
-PULLBACK_SHARED inline constinit std::atomic<TensorId> unclaimed_id{1};
-PULLBACK_SHARED inline constinit thread_local TensorId thread_next_id = 0;
-
-/// Threads claim ids in batches, so that they do not contend for the counter.
-inline TensorId new_id() {
-  constexpr TensorId batch = 1024;
-  if (thread_next_id % batch == 0) thread_next_id = unclaimed_id.fetch_add(1, std::memory_order_relaxed) * batch;
-  return thread_next_id++;
-}
 
 struct Tangent;
 
@@ -95,12 +83,23 @@ class AnyTensor {
   }
 
   /// The elements, for a kernel to read, or to fill if this tensor is new. An undefined tensor gives an absent View.
-  View view() const { return defined() ? View{body_->data, body_->type, &body_->layout} : View{}; }
+  View view() const {
+    if (!defined()) return {};
+    note_read();
+    return {body_->data, body_->type, &body_->layout};
+  }
 
   /// The elements, for a kernel to change: whatever saved this tensor will refuse to use it.
   View view_for_writing() const {
+    const View elements = view();
     body().storage->version.fetch_add(1, std::memory_order_relaxed);
-    return view();
+    return elements;
+  }
+
+  /// Tells the checkpoint that is running, if any, that its function depends on this tensor.
+  void note_read() const {
+    if (detail::current_run != nullptr) [[unlikely]]
+      detail::current_run->read(id(), version(), shape());
   }
 
   std::uint64_t version() const { return body().storage->version.load(std::memory_order_relaxed); }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <array>
-#include <pullback/core/error.hpp>
+#include <pullback/core/journal.hpp>
 
 namespace pullback {
 
@@ -45,10 +45,17 @@ class Rng {
   explicit Rng(RandomKey state) : next_(state) {}
 
   /// A fresh key. Each random op takes one, however many values it needs.
-  RandomKey draw() { return {next_.seed, next_.draw++}; }
+  RandomKey draw() {
+    const RandomKey key = state();
+    if (!is_recomputing()) ++next_.draw;
+    return key;
+  }
 
   /// An independent generator for each `stream`. This one does not advance.
-  Rng split(std::uint64_t stream) const { return Rng(RandomKey{next_.seed, ~next_.draw}.bits(stream)); }
+  Rng split(std::uint64_t stream) const {
+    const RandomKey key = state();
+    return Rng(RandomKey{key.seed, ~key.draw}.bits(stream));
+  }
 
   /// One integer in [0, bound). Its bias is under bound / 2^64.
   Index below(Index bound) {
@@ -59,7 +66,13 @@ class Rng {
   /// One number in [0, 1).
   double uniform() { return static_cast<double>(draw().bits(0) >> 11) * 0x1p-53; }
 
-  RandomKey state() const { return next_; }
+  /// While `is_recomputing()`, the state as it was at this point of the first run.
+  RandomKey state() const {
+    if (detail::current_run == nullptr) return next_;
+    const auto [seed, draw] = detail::current_run->key({next_.seed, next_.draw});
+    return {seed, draw};
+  }
+
   friend bool operator==(const Rng&, const Rng&) = default;
 
  private:
