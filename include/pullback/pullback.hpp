@@ -14,4 +14,8 @@
 #include <pullback/optim/rms_prop.hpp>
 #include <pullback/optim/schedules.hpp>
 #include <pullback/optim/sgd.hpp>
+#include <pullback/ops/cross_entropy.hpp>
+#include <pullback/ops/embedding.hpp>
+#include <pullback/ops/rope.hpp>
+#include <pullback/ops/softmax.hpp>
 #include <pullback/transforms/gradcheck.hpp>

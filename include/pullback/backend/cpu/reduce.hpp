@@ -43,6 +43,17 @@ W reduce_row(const W* row, Index count) {
   }
 }
 
+/// The sum of a[j] b[j].
+template <Wide W>
+PULLBACK_INLINE W dot(const W* a, const W* b, Index count) {
+  Pack<W> even = 0, odd = 0;  // two chains, as each step waits for two loads anyway
+  for (Index j = 0; j < count; j += lanes<W>) {
+    even = fma(load(a + j, count - j), load(b + j, count - j), even);
+    std::swap(even, odd);
+  }
+  return sum_of_lanes(even + odd);
+}
+
 /// totals[j] = combine(totals[j], row[j])
 template <Reduction Kind, class W>
 void combine_row(W* totals, const W* row, Index count) {

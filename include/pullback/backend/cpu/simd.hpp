@@ -252,6 +252,14 @@ class Square {
   packets::PacketBlock<Packet<W>, static_cast<int>(lanes<W>)> block_;
 };
 
+/// Exchanges lanes 0 and 1, 2 and 3, and so on.
+template <Wide W>
+Pack<W> swap_neighbours(Pack<W> x) {
+  return [x]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Pack<W>::of(__builtin_shufflevector(x.v, x.v, (Lane ^ 1)...));
+  }(std::make_integer_sequence<int, lanes<W>>{});
+}
+
 /// Applies a scalar function to each lane, for the few that have no vector form.
 template <class W, class F>
 Pack<W> each_lane(Pack<W> x, F f) {

@@ -172,4 +172,11 @@ inline void copy(View from, View to) {
   });
 }
 
+/// The elements of a view in row-major order, converted to T.
+template <Element T>
+void copy_to_array(View from, T* to) {
+  const Layout layout = Layout::row_major(from.shape());
+  copy(from, {reinterpret_cast<std::byte*>(to), dtype_of<T>, &layout});
+}
+
 }  // namespace pullback::cpu::inline PULLBACK_ISA

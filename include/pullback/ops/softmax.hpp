@@ -1,0 +1,131 @@
+// Softmax, its logarithm, and the logarithm of its denominator.
+#pragma once
+
+#include <limits>
+#include <pullback/autodiff/primitives.hpp>
+#include <pullback/backend/cpu/softmax.hpp>
+
+namespace pullback {
+namespace detail {
+
+struct ExpOfDifference {
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(const X& a, const X& b) const {
+    return pullback::exp(a - b);
+  }
+};
+
+template <class X>
+struct SoftmaxResult {
+  using Gives = SoftmaxPlan::Gives;
+  using W = typename X::WorkType;
+
+  X output;
+  SoftmaxPlan plan;
+  Saved<X> saved_output, saved_input;  // the input only for LogSumExp
+
+  UnaryBackward<X> backward(const X& dy) const {
+    const X& y = saved_output.get("softmax");
+    if (plan.gives == Gives::LogSumExp) return {probabilities() * dy};
+    if constexpr (HasFused<SoftmaxPlan, typename X::BackendType>) {
+      if (y.size() > 0 && y.strides()[plan.axis] == 1 && !pullback::is_tracked("softmax", y, dy)) {
+        const X dx = X::empty(y.layout(), y.dtype());
+        Fused<SoftmaxPlan, typename X::BackendType>::template backward<W>(plan, y.view(), dy.view(), dx.view());
+        return {dx};
+      }
+    }
+    const X p = probabilities(), g = cast<W>(dy);
+    return {plan.gives == Gives::Probabilities ? p * (g - total(p * g)) : g - p * total(g)};
+  }
+
+  X tangent(const X& dx) const {
+    if (plan.gives == Gives::Probabilities) return *backward(dx).input;  // its Jacobian is symmetric
+    const X mean = total(probabilities() * cast<W>(dx));
+    return plan.gives == Gives::LogSumExp ? mean : dx - mean;
+  }
+
+ private:
+  X total(const X& x) const { return sum(x, plan.axis, keep_dims); }
+
+  X probabilities() const {
+    const X y = cast<W>(saved_output.get("softmax"));
+    if (plan.gives == Gives::LogSumExp) return map(ExpOfDifference{}, saved_input.get("logsumexp"), y);
+    return plan.gives == Gives::Probabilities ? y : exp(y);
+  }
+};
+
+struct Softmax {
+  using Gives = SoftmaxPlan::Gives;
+  static constexpr std::string_view name = "softmax";
+  static constexpr bool closed = true;
+  SoftmaxPlan plan;
+
+  template <class X>
+  SoftmaxResult<X> forward(const X& x) const {
+    const X y = compute(x);
+    return {y, plan, y, plan.gives == Gives::LogSumExp ? x : X()};
+  }
+
+ private:
+  template <class X>
+  X compute(const X& x) const {
+    using W = typename X::WorkType;
+    const bool is_sum = plan.gives == Gives::LogSumExp;
+    const Shape shape = is_sum ? x.shape().with(plan.axis, 1) : x.shape();
+    const DType type = is_sum ? dtype_of<W> : x.dtype();
+    if (x.size() == 0) return WorkTensor<X>::full(shape, -std::numeric_limits<W>::infinity()).copied(type);
+    if constexpr (HasFused<SoftmaxPlan, typename X::BackendType>) {
+      if (x.strides()[plan.axis] == 1) {  // along any other axis, the ops below run across the dense one
+        const X y = X::empty(is_sum ? Layout::row_major(shape) : broadcast_layout(name, {&x}), type);
+        Fused<SoftmaxPlan, typename X::BackendType>::template forward<W>(plan, x.view(), y.view());
+        return y;
+      }
+    }
+    const X wide = cast<W>(x), greatest = max(wide, plan.axis, keep_dims);
+    const X exponentials = map(ExpOfDifference{}, wide, greatest), total = sum(exponentials, plan.axis, keep_dims);
+    if (is_sum) return where(abs(greatest) == std::numeric_limits<W>::infinity(), greatest, greatest + log(total));
+    return retype(plan.gives == Gives::Probabilities ? exponentials / total : wide - greatest - log(total), type);
+  }
+};
+
+template <RealOperand X>
+OperandOf<X> softmax(std::string_view op, SoftmaxPlan::Gives gives, const X& x, Index axis) {
+  return record(Softmax{{gives, checked_axis(op, axis, x.shape())}}, lift<OperandOf<X>>(x));
+}
+
+}  // namespace detail
+
+template <RealOperand X>
+X softmax(const X& x, Index axis = -1) {
+  return X(Unchecked{}, detail::softmax("softmax", SoftmaxPlan::Gives::Probabilities, x, axis));
+}
+
+template <RealOperand X>
+X log_softmax(const X& x, Index axis = -1) {
+  return X(Unchecked{}, detail::softmax("log_softmax", SoftmaxPlan::Gives::LogProbabilities, x, axis));
+}
+
+/// log(sum(exp(x))), which does not overflow.
+template <RealOperand X>
+WorkTensor<X> logsumexp(const X& x, const Axes& axes = {}, bool keep = false) {
+  const Shape kept = axes.reduce("logsumexp", x.shape(), true);
+  OperandOf<X> y = x;
+  for (int axis = x.rank() - 1; axis >= 0; --axis)
+    if (kept[axis] != x.shape()[axis]) y = detail::softmax("logsumexp", SoftmaxPlan::Gives::LogSumExp, y, axis);
+  return reshape(cast<typename X::WorkType>(y), axes.reduce("logsumexp", x.shape(), keep));
+}
+
+/// Over several axes at once.
+template <RealOperand X>
+X log_softmax(const X& x, std::initializer_list<Index> axes) {
+  const WorkTensor<X> wide = cast<typename X::WorkType>(x);
+  const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
+  return X(Unchecked{}, retype(shifted - logsumexp(shifted, axes, keep_dims), x.dtype()));
+}
+
+template <RealOperand X>
+X softmax(const X& x, std::initializer_list<Index> axes) {
+  return X(Unchecked{}, retype(exp(log_softmax(cast<typename X::WorkType>(x), axes)), x.dtype()));
+}
+
+}  // namespace pullback

@@ -1,0 +1,49 @@
+#include <pullback/ops/softmax.hpp>
+#include <tests/support/reference.hpp>
+
+namespace testing::softmax {
+
+constexpr double inf = std::numeric_limits<double>::infinity();
+
+auto of_kind(pb::Index kind, pb::Index axis) {
+  return [=](const auto& x) -> pb::AnyTensor {
+    if (kind == 2) return pb::logsumexp(x, axis);
+    return kind == 0 ? pb::softmax(x, axis) : pb::log_softmax(x, axis);
+  };
+}
+
+TEST_CASE("softmax, log_softmax and logsumexp agree with PyTorch") {
+  for (const ReferenceCase& c : ReferenceCase::load("softmax"))
+    c.check(of_kind(c.integer("kind"), c.integer("axis")), c.input("x"));
+}
+
+TEST_CASE("softmax, log_softmax and logsumexp in every mode") {
+  for (pb::Index kind = 0; kind < 3; ++kind) {
+    check_op(of_kind(kind, -1), input({3, 19}));
+    check_op(of_kind(kind, 1), input({2, 5, 7}));
+    check_op(of_kind(kind, 1), input({0, 4}));
+    check_op(of_kind(kind, 1), input({300, 130}));
+  }
+}
+
+TEST_CASE("softmax over several axes is softmax over their elements") {
+  const auto x = random_values({2, 3, 5}), flat = pb::reshape(x, {2, 15});
+  CHECK(close(pb::reshape(pb::softmax(x, {1, 2}), {2, 15}), pb::softmax(flat), 1e-12));
+  CHECK(close(pb::logsumexp(x, {1, 2}), pb::logsumexp(flat, 1), 1e-12));
+  CHECK(near(pb::logsumexp(x), {std::log(pb::sum(pb::exp(x)).item())}, 1e-12));
+}
+
+TEST_CASE("softmax is right for huge, infinite and NaN logits, along either axis") {
+  const auto rows = pb::Tensor<double>::from({5, 2}, {1e9, 1e9, 0, -inf, -inf, -inf, inf, 0, NAN, -inf});
+  for (const pb::Index axis : {1, 0}) {
+    const auto x = pb::cast<float>(axis == 1 ? rows : pb::transpose(rows));
+    const auto by_row = [&](const auto& y) { return axis == 1 ? y : pb::transpose(y); };
+    CHECK(near(pb::slice(by_row(pb::softmax(x, axis)), 0, 0, 3), {0.5, 0.5, 1, 0, NAN, NAN}));
+    CHECK(near(pb::slice(by_row(pb::log_softmax(x, axis)), 0, 0, 2), {-std::log(2), -std::log(2), 0, -inf}));
+    CHECK(near(pb::logsumexp(x, axis), {1e9, 0, -inf, inf, NAN}));
+  }
+  CHECK(near(pb::logsumexp(pb::Tensor<>::zeros({2, 0}), 1), {-inf, -inf}));
+  CHECK_FAILS_WITH("softmax: axis 2 is out of range", pb::softmax(rows, 2));
+}
+
+}  // namespace testing::softmax
