@@ -5,7 +5,12 @@
 #include <pullback/nn/parameters.hpp>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
+#include <pullback/ops/cross_entropy.hpp>
+#include <pullback/ops/edge_attention.hpp>
+#include <pullback/ops/embedding.hpp>
 #include <pullback/ops/norm.hpp>
+#include <pullback/ops/rope.hpp>
+#include <pullback/ops/softmax.hpp>
 #include <pullback/optim/adagrad.hpp>
 #include <pullback/optim/adam.hpp>
 #include <pullback/optim/clip.hpp>
@@ -14,8 +19,4 @@
 #include <pullback/optim/rms_prop.hpp>
 #include <pullback/optim/schedules.hpp>
 #include <pullback/optim/sgd.hpp>
-#include <pullback/ops/cross_entropy.hpp>
-#include <pullback/ops/embedding.hpp>
-#include <pullback/ops/rope.hpp>
-#include <pullback/ops/softmax.hpp>
 #include <pullback/transforms/gradcheck.hpp>
