@@ -2,6 +2,8 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
+#include <pullback/nn/batcher.hpp>
+#include <pullback/nn/loss_history.hpp>
 #include <pullback/nn/parameters.hpp>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
