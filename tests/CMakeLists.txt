@@ -5,7 +5,16 @@ add_library(pullback_test_support OBJECT ${support})
 target_link_libraries(pullback_test_support PUBLIC pullback_develop doctest::doctest)
 # Tests are small, so their time goes into compiling them.
 target_compile_options(pullback_test_support PUBLIC -O1)
-target_compile_definitions(pullback_test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_definitions(pullback_test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
+                           PULLBACK_BINARY_DIR="${PROJECT_BINARY_DIR}" PULLBACK_COMPILER="${CMAKE_CXX_COMPILER}")
 
 pullback_suite(pullback_tests test 2 pullback_test_support)
 add_test(NAME pullback_tests COMMAND pullback_tests)
+
+# Builds `program` before the test file that runs it.
+function(pullback_test_runs test program)
+  add_dependencies(${test} ${program})
+  add_dependencies(pullback_tests ${program})
+endfunction()
+
+add_subdirectory(linking)

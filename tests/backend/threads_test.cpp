@@ -1,0 +1,108 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cfenv>
+#include <latch>
+#include <tests/support/check_op.hpp>
+
+namespace testing::threads {
+
+constexpr pb::Index long_job = 1'000'000'000;
+
+/// Calls `f(worker)` once on each of the test's three threads, all at the same time.
+void on_every_worker(const std::function<void(int)>& f) {
+  std::latch all_started(3);
+  pb::cpu::Crew(3, long_job).run([&](pb::Index, int worker) {
+    all_started.arrive_and_wait();
+    f(worker);
+  });
+}
+
+TEST_CASE("every task runs exactly once, with many callers at a time") {
+  std::atomic<int> wrong = 0;
+  std::vector<std::jthread> callers(12);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      for (std::size_t tasks = 0; tasks < 300; ++tasks) {
+        std::vector<int> runs(tasks);
+        const pb::cpu::Crew crew(std::ssize(runs), long_job);
+        crew.run([&](pb::Index task, int worker) { runs[pb::to_size(task)] += worker < crew.size() ? 1 : 2; });
+        wrong += runs != std::vector(tasks, 1) ? 1 : 0;
+      }
+    });
+  }
+  callers.clear();
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("a worker's exception reaches the caller, and the pool goes on") {
+  CHECK_FAILS_WITH("worker: 2", on_every_worker([](int worker) { worker == 2 ? pb::fail("worker", worker) : void(); }));
+  std::atomic<int> workers = 0;
+  on_every_worker([&](int worker) { workers += 1 << worker; });
+  CHECK(workers == 7);
+}
+
+TEST_CASE("workers compute in the caller's floating-point mode") {
+  std::array<float, 3> sums{};
+  const auto add_a_little = [&](int worker) {
+    const volatile float tiny = 1e-20F;
+    sums[pb::to_size(worker)] = 1 + tiny;
+  };
+  std::fesetround(FE_UPWARD);
+  on_every_worker(add_a_little);
+  std::fesetround(FE_TONEAREST);
+  CHECK(std::ranges::min(sums) > 1);
+  on_every_worker(add_a_little);
+  CHECK(std::ranges::max(sums) == 1);
+}
+
+TEST_CASE("ThreadLimit caps only its own thread, and only for its scope") {
+  {
+    const pb::ThreadLimit two(2), many(9);
+    CHECK(pb::cpu::Crew(100, long_job).size() == 2);
+    int elsewhere = 0;
+    std::thread([&] { elsewhere = pb::num_threads(); }).join();
+    CHECK(elsewhere == 3);
+  }
+  CHECK(pb::num_threads() == 3);
+  CHECK_FAILS_WITH("at least 1 thread", pb::ThreadLimit(0));
+  CHECK_FAILS_WITH("but got -1", pb::set_num_threads(-1));
+}
+
+TEST_CASE("the pool can be resized while another thread computes") {
+  const auto x = random_values({200, 200});
+  const auto expected = pb::matmul(x, x);
+  std::atomic<int> wrong = 0;
+  std::jthread busy([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) wrong += same(pb::matmul(x, x), expected) ? 0 : 1;
+  });
+  for (const int threads : {1, 5, 2, 8, 1, 4, 3}) {
+    pb::set_num_threads(threads);
+    CHECK(same(pb::matmul(x, x), expected));
+  }
+  busy = {};
+  CHECK(wrong == 0);
+}
+
+#ifndef __SANITIZE_THREAD__  // which cannot start threads after a fork
+TEST_CASE("a child of fork runs parallel ops on threads of its own, and exits") {
+  const auto x = random_values({300, 300});
+  const auto expected = pb::matmul(x, x);
+  const std::jthread allocating([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) pb::matmul(x, x);
+  });
+  for (int round = 0; round < 10; ++round) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);  // a hang becomes a failure
+      on_every_worker([](int) {});
+      _exit(same(pb::matmul(x, x), expected) ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    CHECK(status == 0);
+  }
+}
+#endif
+
+}  // namespace testing::threads

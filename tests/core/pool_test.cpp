@@ -1,0 +1,63 @@
+#include <tests/support/check_op.hpp>
+#include <thread>
+
+namespace testing::pool {
+
+TEST_CASE("the pool's blocks are aligned and never overlap") {
+  std::vector<pb::Tensor<std::int32_t>> live(40);
+  std::vector<std::int32_t> marks(live.size());
+  for (std::int32_t round = 1; round <= 3000; ++round) {
+    const std::size_t i = pb::to_size(rng().below(std::ssize(live)));
+    if (live[i].defined()) REQUIRE(pb::min(live[i] == marks[i]).item());
+    live[i] = pb::Tensor<std::int32_t>::full({between(1, pb::Index{1} << between(1, 18))}, marks[i] = round);
+    REQUIRE(reinterpret_cast<std::uintptr_t>(live[i].data()) % 64 == 0);
+  }
+}
+
+TEST_CASE("freed neighbours merge, so one large tensor can follow many small ones") {
+  pb::release_memory();
+  std::vector<pb::Tensor<>> small(100);
+  pb::Tensor<>::empty({2'000'000});
+  const std::size_t held = pb::memory_use().held;
+  for (pb::Tensor<>& x : small) x = pb::Tensor<>::empty({19'000});
+  small.clear();
+  const auto large = pb::Tensor<>::empty({2'000'000});
+  CHECK(pb::memory_use().held == held);
+}
+
+TEST_CASE("the pool stays within twice the peak when sizes keep growing, and release_memory empties it") {
+  pb::poison_new_memory(false);  // the memory is never touched
+  pb::release_memory();
+  const pb::MemoryUse before = pb::memory_use();
+  for (pb::Index size = 1'000'000; size < 30'000'000; size += size / 20) {
+    const std::array step{pb::Tensor<>::empty({size}), pb::Tensor<>::empty({size / 3}),
+                          pb::Tensor<>::empty({2 * size})};
+    REQUIRE(pb::memory_use().held - before.held <= 2 * pb::memory_use().peak);
+  }
+  pb::release_memory();
+  CHECK(pb::memory_use().held == before.held);
+  CHECK(pb::memory_use().live == before.live);
+  pb::poison_new_memory(true);
+}
+
+TEST_CASE("a tensor may be freed on another thread, after the one that made it has ended") {
+  const std::size_t live = pb::memory_use().live;
+  pb::Tensor<> small, large;
+  std::thread([&] { small = pb::Tensor<>::ones({3}), large = pb::Tensor<>::ones({30'000}); }).join();
+  CHECK(pb::sum(small).item() + pb::sum(large).item() == 30'003);
+  std::thread([&] { small = large = {}; }).join();
+  CHECK(pb::memory_use().live == live);
+}
+
+TEST_CASE("sizes that overflow, and allocations that fail, throw and leave the pool usable") {
+  constexpr pb::Index huge = pb::Index{1} << 40;
+  CHECK_FAILS_WITH("more than 2^56 elements", pb::Tensor<>::empty({huge, huge}));
+  CHECK_FAILS_WITH("more than 2^56 elements", pb::Tensor<>::empty({huge, 0, huge}));
+  CHECK_FAILS_WITH("cannot be negative", pb::Tensor<>::zeros({2, -3}));
+  const auto one = pb::Tensor<>::ones({1});
+  CHECK_FAILS_WITH("more than 2^56 elements", pb::expand(one, {huge, 1}) + pb::expand(one, {huge}));
+  CHECK_FAILS_WITH("memory: cannot allocate", pb::Tensor<>::empty({huge, 1 << 15}));
+  CHECK(pb::sum(pb::Tensor<>::ones({100'000})).item() == 100'000);
+}
+
+}  // namespace testing::pool
