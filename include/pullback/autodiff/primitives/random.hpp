@@ -14,13 +14,13 @@ Tensor<W, B> unit_uniform(const Shape& shape, RandomKey key) {
   return x;
 }
 
-/// Stretches [0, 1) over [low, low + width), and keeps below `last` whatever rounds up to the end.
+/// Stretches [0, 1) over [low, low + width), and keeps from `first` to `last` whatever would round to beyond them.
 template <class W>
 struct Stretch {
-  W low, width, last;
+  W low, width, first, last;
   template <class X>
   PULLBACK_HOST_DEVICE X operator()(X u) const {
-    return minimum(u * width + low, last);
+    return clamp(u * width + low, first, last);
   }
 };
 
@@ -42,7 +42,7 @@ Work<T> just_below(double x) {
                                                    : std::numeric_limits<Work<T>>::digits;
   const double below = std::nextafter(x, -std::numeric_limits<double>::infinity());
   const double least_step = std::same_as<T, half> ? 0x1p-24 : static_cast<double>(std::numeric_limits<Work<T>>::min());
-  const double step = std::max(std::ldexp(1.0, std::ilogb(below) + 1 - digits), least_step);
+  const double step = std::max(below == 0 ? 0 : std::ldexp(1.0, std::ilogb(below) + 1 - digits), least_step);
   return static_cast<Work<T>>(std::floor(below / step) * step);
 }
 
@@ -52,11 +52,12 @@ Work<T> just_below(double x) {
 template <Real T = float, class B = Cpu>
 Tensor<T, B> uniform(const Shape& shape, Rng& rng, double low = 0, double high = 1) {
   using W = Work<T>;
-  if (!(low <= high) || !std::isfinite(high - low))
+  if (!(low <= high) || !(std::max({-low, high, high - low}) <= std::numeric_limits<W>::max()))
     fail("uniform", "needs finite bounds in order, but got ", low, " and ", high);
   checked_size("uniform", shape);
-  const auto first = static_cast<W>(low);
-  const detail::Stretch<W> stretch{first, static_cast<W>(high - low), std::max(first, detail::just_below<T>(high))};
+  W first = -detail::just_below<T>(std::nextafter(-low, INFINITY)), last = detail::just_below<T>(high);
+  if (first > last) first = last = static_cast<W>(low);  // no T lies between the bounds
+  const detail::Stretch<W> stretch{static_cast<W>(low), static_cast<W>(high - low), first, last};
   return detail::elementwise<Tensor<T, B>>("uniform", dtype_of<T>, stretch,
                                            detail::unit_uniform<W, B>(shape, rng.draw()));
 }
@@ -64,7 +65,8 @@ Tensor<T, B> uniform(const Shape& shape, Rng& rng, double low = 0, double high =
 template <Real T = float, class B = Cpu>
 Tensor<T, B> normal(const Shape& shape, Rng& rng, double mean = 0, double deviation = 1) {
   using W = Work<T>;
-  if (!(deviation >= 0)) fail("normal", "the standard deviation cannot be ", deviation);
+  if (!(deviation >= 0) || !std::isfinite(mean + deviation))
+    fail("normal", "cannot have a mean of ", mean, " and a standard deviation of ", deviation);
   const Index size = checked_size("normal", shape);
   const Tensor<W, B> both = detail::unit_uniform<W, B>({2, size}, rng.draw());
   const Layout layout = Layout::row_major(shape);

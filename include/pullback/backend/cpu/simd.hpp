@@ -1,11 +1,12 @@
-// Vector registers. This is the only file that names Eigen's packet layer, which is internal API, or an intrinsic.
+// Vector registers. This is the only file that names Eigen's packet layer, which is internal API, or a vector
+// intrinsic.
 #pragma once
 
 #include <algorithm>
-#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <pullback/backend/cpu/float_mode.hpp>
 #include <pullback/core/scalar.hpp>
 #include <utility>
 
@@ -47,18 +48,56 @@ inline constexpr int vector_registers = 16;
 template <class W>
 struct Pack;
 
-/// The outcome of comparing packs: each lane is all ones or all zeros.
+/// The outcome of comparing packs.
+template <class W>
+struct Mask;
+
+#if defined(EIGEN_VECTORIZE_AVX512)
+// A bit for each lane. Eigen would widen it to a register and narrow it again, which triples the cost of a choice.
+template <class W>
+struct Mask {
+  static constexpr bool is_float = std::same_as<W, float>;
+  using Bits = std::conditional_t<is_float, __mmask16, __mmask8>;
+  Bits bits;
+
+  template <int Predicate>
+  static Mask compare(Packet<W> a, Packet<W> b) {
+    if constexpr (is_float) return {_mm512_cmp_ps_mask(a, b, Predicate)};
+    else return {_mm512_cmp_pd_mask(a, b, Predicate)};
+  }
+  static Mask less(Packet<W> a, Packet<W> b) { return compare<_CMP_LT_OQ>(a, b); }
+  static Mask at_most(Packet<W> a, Packet<W> b) { return compare<_CMP_LE_OQ>(a, b); }
+  static Mask equal(Packet<W> a, Packet<W> b) { return compare<_CMP_EQ_OQ>(a, b); }
+
+  friend Mask operator&&(Mask a, Mask b) { return {static_cast<Bits>(a.bits & b.bits)}; }
+  friend Mask operator||(Mask a, Mask b) { return {static_cast<Bits>(a.bits | b.bits)}; }
+  friend Mask operator!(Mask a) { return {static_cast<Bits>(~a.bits)}; }
+  friend bool any_lane(Mask mask) { return mask.bits != 0; }
+
+  /// Each lane from `a` where the mask holds, else from `b`.
+  friend Pack<W> select(Mask mask, Pack<W> a, Pack<W> b) {
+    if constexpr (is_float) return Pack<W>::of(_mm512_mask_blend_ps(mask.bits, b.v, a.v));
+    else return Pack<W>::of(_mm512_mask_blend_pd(mask.bits, b.v, a.v));
+  }
+};
+#else
+// Each lane is all ones or all zeros.
 template <class W>
 struct Mask {
   Packet<W> bits;
 
+  static Mask less(Packet<W> a, Packet<W> b) { return {packets::pcmp_lt(a, b)}; }
+  static Mask at_most(Packet<W> a, Packet<W> b) { return {packets::pcmp_le(a, b)}; }
+  static Mask equal(Packet<W> a, Packet<W> b) { return {packets::pcmp_eq(a, b)}; }
+
   friend Mask operator&&(Mask a, Mask b) { return {packets::pand(a.bits, b.bits)}; }
   friend Mask operator||(Mask a, Mask b) { return {packets::por(a.bits, b.bits)}; }
   friend Mask operator!(Mask a) { return {packets::pxor(a.bits, packets::ptrue(a.bits))}; }
+  friend bool any_lane(Mask mask) { return packets::predux_any(__builtin_bit_cast(Packet<float>, mask.bits)); }
 
-  /// Each lane from `a` where the mask holds, else from `b`.
   friend Pack<W> select(Mask mask, Pack<W> a, Pack<W> b) { return Pack<W>::of(packets::pselect(mask.bits, a.v, b.v)); }
 };
+#endif
 
 /// A register of W that computes like a number.
 template <class W>
@@ -87,11 +126,11 @@ struct Pack {
   Pack& operator*=(Pack b) { return *this = *this * b; }
   Pack& operator/=(Pack b) { return *this = *this / b; }
 
-  friend Mask<W> operator<(Pack a, Pack b) { return {packets::pcmp_lt(a.v, b.v)}; }
-  friend Mask<W> operator<=(Pack a, Pack b) { return {packets::pcmp_le(a.v, b.v)}; }
+  friend Mask<W> operator<(Pack a, Pack b) { return Mask<W>::less(a.v, b.v); }
+  friend Mask<W> operator<=(Pack a, Pack b) { return Mask<W>::at_most(a.v, b.v); }
   friend Mask<W> operator>(Pack a, Pack b) { return b < a; }
   friend Mask<W> operator>=(Pack a, Pack b) { return b <= a; }
-  friend Mask<W> operator==(Pack a, Pack b) { return {packets::pcmp_eq(a.v, b.v)}; }
+  friend Mask<W> operator==(Pack a, Pack b) { return Mask<W>::equal(a.v, b.v); }
   friend Mask<W> operator!=(Pack a, Pack b) { return !(a == b); }
 
   /// a b + c
@@ -100,6 +139,12 @@ struct Pack {
   friend Pack max(Pack a, Pack b) { return of(packets::pmax(a.v, b.v)); }
   friend Pack min(Pack a, Pack b) { return of(packets::pmin(a.v, b.v)); }
   friend Pack abs(Pack a) { return of(packets::pabs(a.v)); }
+  friend Pack copysign(Pack size, Pack sign) {
+    return of(packets::por(abs(size).v, packets::pand(sign.v, Pack(-0.0).v)));
+  }
+  // Without a rounding instruction, Eigen loses the sign of a zero.
+  friend Pack floor(Pack a) { return copysign(of(packets::pfloor(a.v)), a); }
+  friend Pack nearbyint(Pack a) { return copysign(of(packets::print(a.v)), a); }
 
   friend W sum_of_lanes(Pack a) { return packets::predux(a.v); }
   /// Meaningless if a lane is NaN.
@@ -260,15 +305,6 @@ Pack<W> swap_neighbours(Pack<W> x) {
   }(std::make_integer_sequence<int, lanes<W>>{});
 }
 
-/// Applies a scalar function to each lane, for the few that have no vector form.
-template <class W, class F>
-Pack<W> each_lane(Pack<W> x, F f) {
-  std::array<W, lanes<W>> values;
-  store(values.data(), x);
-  for (W& value : values) value = f(value);
-  return load(values.data());
-}
-
 /// 2^n for the integer n, from -126 to 127, that lies in the low bits of `shifted` = n + 127 + 1.5 * 2^23.
 inline Pack<float> power_of_two(Pack<float> shifted) {
   using Bits = packets::unpacket_traits<Packet<float>>::integer_packet;
@@ -292,16 +328,15 @@ Pack<W> sqrt(Pack<W> x) {
 
 // Eigen's own functions, for simd_maths.hpp to build on.
 namespace eigen {
-template <Wide W>
-Pack<W> exp(Pack<W> x) {
-  return Pack<W>::of(packets::pexp(x.v));
-}
+inline Pack<double> exp(Pack<double> x) { return Pack<double>::of(packets::pexp(x.v)); }
 template <Wide W>
 Pack<W> log(Pack<W> x) {
-  if constexpr (packets::packet_traits<W>::HasLog) return Pack<W>::of(packets::plog(x.v));
-  else return each_lane(x, [](W value) { return std::log(value); });
+  return Pack<W>::of(packets::plog(x.v));
 }
-inline Pack<float> tanh(Pack<float> x) { return Pack<float>::of(packets::ptanh(x.v)); }
+template <Wide W>
+Pack<W> log2(Pack<W> x) {
+  return Pack<W>::of(packets::plog2(x.v));
+}
 inline Pack<float> sin(Pack<float> x) { return Pack<float>::of(packets::psin(x.v)); }
 inline Pack<float> cos(Pack<float> x) { return Pack<float>::of(packets::pcos(x.v)); }
 }  // namespace eigen
@@ -334,54 +369,3 @@ Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> sum);  // never 
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA
 PULLBACK_END_VECTOR_CODE
-
-namespace pullback::cpu {
-
-/// Tells the core that this thread is waiting in a loop.
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-/// A thread's rounding direction and its treatment of subnormals.
-class FloatMode {
- public:
-#if defined(__x86_64__)
-  static FloatMode current() { return FloatMode(__builtin_ia32_stmxcsr()); }
-  void enter() const { __builtin_ia32_ldmxcsr(static_cast<unsigned>(bits_)); }
-  FloatMode flushing_subnormals() const { return FloatMode(bits_ | 0x8040); }  // MXCSR's FTZ and DAZ
-#elif defined(__aarch64__)
-  static FloatMode current() {
-    std::uint64_t bits = 0;
-    asm volatile("mrs %0, fpcr" : "=r"(bits));
-    return FloatMode(bits);
-  }
-  void enter() const { asm volatile("msr fpcr, %0" : : "r"(bits_)); }
-  FloatMode flushing_subnormals() const { return FloatMode(bits_ | 1U << 24); }  // FPCR's FZ
-#else
-  static FloatMode current() { return FloatMode(static_cast<std::uint64_t>(std::fegetround())); }
-  void enter() const { std::fesetround(static_cast<int>(bits_)); }
-  FloatMode flushing_subnormals() const { return *this; }
-#endif
-
- private:
-  explicit FloatMode(std::uint64_t bits) : bits_(bits) {}
-  std::uint64_t bits_;
-};
-
-/// Runs a scope in another floating-point mode.
-class ScopedFloatMode {
- public:
-  explicit ScopedFloatMode(FloatMode mode) { mode.enter(); }
-  ScopedFloatMode(const ScopedFloatMode&) = delete;
-  ScopedFloatMode& operator=(const ScopedFloatMode&) = delete;
-  ~ScopedFloatMode() { before_.enter(); }
-
- private:
-  FloatMode before_ = FloatMode::current();
-};
-
-}  // namespace pullback::cpu
