@@ -8,11 +8,15 @@
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
 #include <pullback/ops/cross_entropy.hpp>
+#include <pullback/ops/dispatch.hpp>
 #include <pullback/ops/edge_attention.hpp>
 #include <pullback/ops/embedding.hpp>
+#include <pullback/ops/expert_projection.hpp>
 #include <pullback/ops/norm.hpp>
 #include <pullback/ops/rope.hpp>
+#include <pullback/ops/routing.hpp>
 #include <pullback/ops/softmax.hpp>
+#include <pullback/ops/swiglu_experts.hpp>
 #include <pullback/optim/adagrad.hpp>
 #include <pullback/optim/adam.hpp>
 #include <pullback/optim/clip.hpp>

@@ -33,6 +33,8 @@ class DenseRows {
   }
 
   Index count() const { return count_; }
+  /// The distance between rows, for a view of two axes.
+  Index stride() const { return stride_.value_or(0); }
 
   const S* operator[](Index i) const {
     return data_ + (stride_ ? i * *stride_ : offset_of(i, starts_.shape, starts_.strides, starts_.shape.size()));
@@ -45,6 +47,16 @@ class DenseRows {
   Layout starts_;
   std::optional<Scratch<S>> copy_;
 };
+
+/// Calls `f(i)` for `count` independent rows, each of which takes one core about `cycles`.
+template <class F>
+void for_each_row(Index count, Index cycles, const F& f) {
+  const Chunks chunks = Chunks::balanced(count, 8192 / (cycles + 8));
+  Crew(chunks.count(), count * (cycles + 8)).run([&](Index chunk, int) PULLBACK_FLATTEN {
+    const F own = f;  // a store cannot alias what this copy captured, so that stays in registers
+    for (Index i = chunks.begin(chunk), end = chunks.end(chunk); i < end; ++i) own(i);
+  });
+}
 
 /// Calls `f(j, left)` for each pack of a row. `left`, for `load` and `store`, is a constant in all but the last call.
 template <Wide W, class F>

@@ -145,38 +145,50 @@ PULLBACK_NOINLINE void multiply_all(std::span<const Gemm> products, DType precis
   with_unit<W>(precision, [&]<class E>(E) { matmul_detail::multiply_all<E>(products); });
 }
 
+/// Computes `product(i)` for each i below `count`.
+template <Wide W, class F>
+void multiply_each(Index count, DType precision, const F& product) {
+  PoolVector<Gemm> products;
+  products.reserve(to_size(count));
+  for (Index i = 0; i < count; ++i) products.push_back(product(i));
+  multiply_all<W>(products, precision);
+}
+
 /// `bias` is absent or [N].
 template <Wide W>
 void matmul(View a, View b, View bias, View out, DType precision) {
   if (out.size() == 0) return;
   const int batch_axes = out.rank() - 2;
   const Dims a_strides = a.layout->broadcast(out.shape()).strides, b_strides = b.layout->broadcast(out.shape()).strides;
-  PoolVector<Gemm> products(to_size(out.size() / (out.size(-2) * out.size(-1))));
-  for (Index i = 0; Gemm & g : products) {
+  multiply_each<W>(out.size() / (out.size(-2) * out.size(-1)), precision, [&](Index i) {
     const auto matrix = [&](View view, const Dims& strides) {
       return Matrix::of(view, offset_of(i, out.shape(), strides, batch_axes));
     };
-    g = {matrix(a, a_strides), matrix(b, b_strides), matrix(out, out.layout->strides), bias ? Rows(bias)[0] : Matrix{}};
-    ++i;
-  }
-  multiply_all<W>(products, precision);
+    return Gemm{matrix(a, a_strides), matrix(b, b_strides), matrix(out, out.layout->strides),
+                bias ? Rows(bias)[0] : Matrix{}};
+  });
 }
+
+/// Group g's rows of `all`, where `offsets` says which part of `order` lists them. A null order is 0, 1, 2 and so on.
+inline Matrix group_rows(Matrix all, View offsets, const std::int32_t* order, Index g) {
+  const auto* bounds = offsets.as<const std::int32_t>() + g;
+  all.row_ids = order;
+  return all.row_range(bounds[0], bounds[1] - bounds[0]);
+}
+inline Matrix group_rows(View all, GroupsView groups, Index g) {
+  return group_rows(Matrix::of(all), groups.offsets, groups.order.as<const std::int32_t>(), g);
+}
+
+/// Matrix g of a view with three axes.
+inline Matrix group_matrix(View all, Index g) { return Matrix::of(all, g * all.stride(0)); }
 
 template <Wide W>
 void grouped_matmul(GroupedProduct kind, View a, View b, GroupsView groups, View out, DType precision) {
-  const auto* offsets = groups.offsets.as<const std::int32_t>();
-  PoolVector<Gemm> products(to_size(groups.offsets.size(0) - 1));
-  for (Index group = 0; Gemm & g : products) {
-    const auto rows_of = [&](View view) {
-      Matrix all = Matrix::of(view);
-      all.row_ids = groups.order.as<const std::int32_t>();
-      return all.row_range(offsets[group], offsets[group + 1] - offsets[group]);
-    };
-    if (kind == GroupedProduct::Project) g = {rows_of(a), Matrix::of(b, group * b.stride(0)), rows_of(out)};
-    else g = {rows_of(a).transposed(), rows_of(b), Matrix::of(out, group * out.stride(0))};
-    ++group;
-  }
-  multiply_all<W>(products, precision);
+  multiply_each<W>(groups.offsets.size(0) - 1, precision, [&](Index g) {
+    const Matrix rows = group_rows(a, groups, g);
+    return kind == GroupedProduct::Project ? Gemm{rows, group_matrix(b, g), group_rows(out, groups, g)}
+                                           : Gemm{rows.transposed(), group_rows(b, groups, g), group_matrix(out, g)};
+  });
 }
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA

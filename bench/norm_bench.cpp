@@ -1,0 +1,27 @@
+#include <bench/support.hpp>
+#include <pullback/ops/norm.hpp>
+
+namespace bench::norm {
+
+void add_rows(const std::string& name, const pb::Shape& shape) {
+  add_both_types("rms_norm/" + name, [=]<class T>(T) {
+    return forward_and_backward([](auto x, auto w) { return pb::rms_norm(x, w, {.eps = 1e-5}); }, leaf<T>(shape),
+                                leaf<T>({shape[-1]}));
+  });
+  add_both_types("layer_norm/" + name, [=]<class T>(T) {
+    return forward_and_backward([](auto x, auto w, auto b) { return pb::layer_norm(x, w, b); }, leaf<T>(shape),
+                                leaf<T>({shape[-1]}), leaf<T>({shape[-1]}));
+  });
+}
+
+const Rows rows([] {
+  add_rows("small", {64, 256});
+  add_rows("medium", {1024, 576});
+  add_rows("large", {8192, 2048});
+  add_rows("narrow", {8, 128, 128});
+  add_rows("heads", {8, 128, 4, 32});
+  add_rows("prime", {1021, 509});
+  add_rows("one_row", {1, 4096});
+});
+
+}  // namespace bench::norm
