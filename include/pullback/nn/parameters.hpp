@@ -58,6 +58,24 @@ inline std::string join_path(const std::string& path, std::string_view name) {
   return path + (path.empty() || name.empty() ? "" : ".") + std::string(name);
 }
 
+template <class B>
+bool is_real_on(const AnyTensor& x) {
+  return is_real(x.dtype()) && std::strcmp(x.body().backend, BackendTraits<B>::name) == 0;
+}
+
+/// Calls `f` on `x` as the operand that it is: one that computes in float or in double.
+template <class B, class F>
+decltype(auto) with_real(const AnyTensor& x, const F& f) {
+  return x.dtype() == DType::Float64 ? f(Operand<double, B>(Unchecked{}, x)) : f(Operand<float, B>(Unchecked{}, x));
+}
+
+template <class B>
+void require_real_on(std::string_view op, const NamedTensor& x) {
+  if (!is_real_on<B>(x))
+    fail(op, "parameters must be real and on ", BackendTraits<B>::name, ", but '", x.name, "' holds ", x.tensor.dtype(),
+         " on ", x.tensor.body().backend);
+}
+
 }  // namespace detail
 
 template <class M>

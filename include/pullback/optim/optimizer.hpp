@@ -129,9 +129,7 @@ class Optimizer {
     for (const Slot& slot : slots_) ids.insert(slot.parameter.tensor.id()), keys.insert(slot.key);
     std::vector<Slot> added;
     for (const NamedTensor& parameter : parameters) {
-      if (!detail::is_real_on<B>(parameter))
-        fail(name_, "parameters must be real and on ", BackendTraits<B>::name, ", but '", parameter.name, "' holds ",
-             parameter.tensor.dtype(), " on ", parameter.tensor.body().backend);
+      detail::require_real_on<B>(name_, parameter);
       if (!ids.insert(parameter.tensor.id()).second) fail(name_, "the parameter '", parameter.name, "' is given twice");
       std::string key = parameter.name.empty() ? "state" : "state." + parameter.name;
       while (!keys.insert(key).second) key += '\'';  // two models may use the same names

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cmath>
-#include <pullback/autodiff/primitives.hpp>
 #include <pullback/backend/cpu/update.hpp>
+#include <pullback/nn/parameters.hpp>
 
 namespace pullback::detail {
 
@@ -65,22 +65,11 @@ inline double joint_norm(std::span<const double> norms) {
   return total;
 }
 
-/// Calls `f` on `x` as the operand that it is: one that computes in float or in double.
-template <class B, class F>
-decltype(auto) with_real(const AnyTensor& x, const F& f) {
-  return x.dtype() == DType::Float64 ? f(Operand<double, B>(Unchecked{}, x)) : f(Operand<float, B>(Unchecked{}, x));
-}
-
 /// `x` itself if it is row-major and holds its Work type, else a copy that does. Never recorded.
 template <class B>
 AnyTensor dense_and_wide(const AnyTensor& x) {
   if (x.is_contiguous() && !is_narrow(x.dtype())) return x;
   return with_real<B>(x, [](const auto& real) -> AnyTensor { return real.copied(work_type(real.dtype())); });
-}
-
-template <class B>
-bool is_real_on(const AnyTensor& x) {
-  return is_real(x.dtype()) && std::strcmp(x.body().backend, BackendTraits<B>::name) == 0;
 }
 
 struct RefreshMaster {

@@ -1,0 +1,100 @@
+// Normalisation layers.
+#pragma once
+
+#include <pullback/nn/layer.hpp>
+#include <pullback/ops/norm.hpp>
+
+namespace pullback::nn {
+
+struct RmsNormOptions {
+  double eps = 1e-6;
+  bool weight = true;
+  bool bias = false;
+};
+
+struct NormOptions {
+  double eps = 1e-5;
+  bool weight = true;
+  bool bias = true;
+};
+
+/// What every normalisation layer has. The weight starts at one and the bias at zero.
+template <Real T, class B>
+struct Norm {
+  Tensor<T, B> weight, bias;  // [features], or undefined
+  double eps = 0;
+
+  Norm() = default;
+  template <class Options>
+  Norm(Index features, const Options& options) : eps(options.eps) {
+    if (options.weight) weight = parameter(Tensor<T, B>::ones({features}));
+    if (options.bias) bias = parameter(Tensor<T, B>::zeros({features}));
+  }
+
+  void visit(auto&& member) { member("weight", weight), member("bias", bias); }
+
+ protected:
+  using Values = Tensor<Work<T>, B>;
+
+  static void require_channels(std::string_view layer, const Shape& shape, Index channels) {
+    if (shape.size() < 2 || shape[1] != channels)
+      fail(layer, "the input must be [batch,", channels, ",...], but is ", shape);
+  }
+
+  /// One value for each channel, shaped to broadcast over [batch,channels,...] of this rank.
+  static Values per_channel(const Operand<Work<T>, B>& values, int rank) {
+    return reshape(cast<Work<T>>(values), Dims::filled(rank - 1, 1).with(0, values.size()));
+  }
+
+  /// Applies the weight and bias to [batch,channels,...].
+  Values scale_channels(const Values& x) const {
+    const Values scaled = weight.defined() ? x * per_channel(weight, x.rank()) : x;
+    return bias.defined() ? scaled + per_channel(bias, x.rank()) : scaled;
+  }
+};
+
+/// Over the last axis.
+template <Real T = float, class B = Cpu>
+struct RmsNorm : Norm<T, B> {
+  RmsNorm() = default;
+  explicit RmsNorm(Index width, const RmsNormOptions& options = {}) : Norm<T, B>(width, options) {}
+
+  template <ActivationFor<T, B> X>
+  X operator()(const X& x) const {
+    return rms_norm(x, this->weight, this->bias, {.eps = this->eps});
+  }
+};
+
+/// Over the last axis.
+template <Real T = float, class B = Cpu>
+struct LayerNorm : Norm<T, B> {
+  LayerNorm() = default;
+  explicit LayerNorm(Index width, const NormOptions& options = {}) : Norm<T, B>(width, options) {}
+
+  template <ActivationFor<T, B> X>
+  X operator()(const X& x) const {
+    return layer_norm(x, this->weight, this->bias, {.eps = this->eps});
+  }
+};
+
+/// Over each group of channels of each example in [batch,channels,...].
+template <Real T = float, class B = Cpu>
+struct GroupNorm : Norm<T, B> {
+  Index groups = 1, channels = 0;
+
+  GroupNorm() = default;
+  GroupNorm(Index group_count, Index channel_count, const NormOptions& options = {})
+      : Norm<T, B>(channel_count, options), groups(group_count), channels(channel_count) {
+    if (groups < 1 || channels % groups != 0) fail("GroupNorm", channels, " channels do not make ", groups, " groups");
+  }
+
+  template <ActivationFor<T, B> X>
+  X operator()(const X& x) const {
+    this->require_channels("GroupNorm", x.shape(), channels);
+    const auto rows = reshape(cast<Work<T>>(x), {x.size(0), groups, x.shape().without(0).product() / groups});
+    return cast<typename X::ElementType>(
+        this->scale_channels(reshape(layer_norm(rows, {.eps = this->eps}), x.shape())));
+  }
+};
+
+}  // namespace pullback::nn
