@@ -20,6 +20,8 @@
 #include <pullback/nn/weight_average.hpp>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/attention.hpp>
+#include <pullback/ops/conv1d.hpp>
+#include <pullback/ops/conv_transpose1d.hpp>
 #include <pullback/ops/cross_entropy.hpp>
 #include <pullback/ops/dispatch.hpp>
 #include <pullback/ops/dropout.hpp>

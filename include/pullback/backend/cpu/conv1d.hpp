@@ -1,0 +1,85 @@
+// Convolution and its transpose on the CPU: the choice of kernel, and the cases that need none.
+#pragma once
+
+#include <pullback/backend/cpu/backend.hpp>
+#include <pullback/backend/cpu/conv1d/dense.hpp>
+#include <pullback/backend/cpu/conv1d/dense_gradient.hpp>
+#include <pullback/backend/cpu/conv1d/depthwise.hpp>
+
+namespace pullback {
+namespace cpu::inline PULLBACK_ISA::conv {
+
+/// The strided side's channels are the lanes of the dense weight gradient; a few would leave most of them idle.
+inline bool has_narrow_groups(const Conv1dPlan& plan, View weight) { return weight.size(0) / plan.groups < 8; }
+
+/// Gives each channel of `out` its bias, or zero.
+inline void fill_with_bias(View bias, View out) {
+  if (bias) {
+    const Layout column{{bias.size(), 1}, {bias.stride(0), 0}};
+    copy({bias.data, bias.type, &column}, out);
+  } else if (out) {
+    const double zero_of_any_type = 0;
+    BackendTraits<Cpu>::fill(&zero_of_any_type, out);
+  }
+}
+
+template <Wide W>
+void sum_channels(View dy, View dbias) {
+  const Layout kept = Layout::row_major({1, dy.size(1), 1});
+  if (dy.size() == 0) fill_with_bias({}, dbias);
+  else reduce<W>(Reduction::Sum, dy, {dbias.data, dbias.type, &kept});
+}
+
+/// `extras` are for narrow groups only.
+template <Wide W>
+PULLBACK_NOINLINE void run(const Pass& pass, const Extras& extras, DType precision) {
+  const Stencil stencil(pass.plan, pass.weight.size(2), pass.out.size(2));
+  // A stride can step over some outputs of a transposed convolution.
+  if (extras.has_output && stencil.phases() < stencil.out_step) fill_with_bias(pass.bias, pass.out);
+  if (has_narrow_groups(pass.plan, pass.weight)) Depthwise<W>(pass, stencil, extras).run();
+  else with_unit<W>(precision, [&]<class E>(E) { Dense<E>(pass, stencil).run(); });
+}
+
+template <Wide W>
+void forward(const Conv1dPlan& plan, View x, View weight, View bias, View y) {
+  if (x.size() == 0 || y.size() == 0) fill_with_bias(bias, y);
+  else run<W>({plan, x, weight, bias, y}, {}, x.type);
+}
+
+template <Wide W>
+void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, View dweight, View dbias) {
+  const Pass to_input{plan.transposed(), dy, weight, {}, dx ? dx : x};
+  if (x.size() == 0 || dy.size() == 0) {
+    fill_with_bias({}, dx);
+    fill_with_bias({}, dweight);
+  } else if (has_narrow_groups(plan, weight) && (dx || dweight)) {
+    return run<W>(to_input, {x, dweight, dbias, static_cast<bool>(dx)}, x.type);
+  } else {
+    if (dx) run<W>(to_input, {}, x.type);
+    if (dweight) {
+      const Pass pass = plan.is_transposed ? Pass{plan.transposed(), dy, dweight, {}, x}
+                                           : Pass{plan, x, dweight, std::exchange(dbias, {}), dy};
+      with_unit<W>(x.type, [&]<class E>(E) { DenseGradient<E>(pass).run(); });
+    }
+  }
+  if (dbias) sum_channels<W>(dy, dbias);
+}
+
+}  // namespace cpu::inline PULLBACK_ISA::conv
+
+template <>
+struct Fused<Conv1dPlan, Cpu> {
+  /// `bias` may be absent.
+  template <Wide W>
+  static void forward(const Conv1dPlan& plan, View x, View weight, View bias, View y) {
+    cpu::conv::forward<W>(plan, x, weight, bias, y);
+  }
+
+  /// Any gradient may be absent. Those of the weight and the bias are row-major, and hold W.
+  template <Wide W>
+  static void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, View dweight, View dbias) {
+    cpu::conv::backward<W>(plan, x, weight, dy, dx, dweight, dbias);
+  }
+};
+
+}  // namespace pullback
