@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <pullback/backend/cpu/attention.hpp>
 #include <pullback/ops/attention/definition.hpp>
 #include <pullback/ops/attention/options.hpp>
 
@@ -113,8 +114,9 @@ class AttentionResult {
     if constexpr (HasFused<AttentionPlan, B>) {
       output = empty_like(q, rows.appended(plan_.value_width));
       row_max = WorkTensor<X>::empty(rows), row_sum = WorkTensor<X>::empty(rows);
-      output_ = output, row_max_ = row_max, row_sum_ = row_sum;
-      Fused<AttentionPlan, B>::template forward<W>(plan_, operands(), mask.view(), results());
+      unrounded_ = is_narrow(q.dtype()) ? Any::empty(output.shape(), dtype_of<W>) : Any(output);
+      row_max_ = row_max, row_sum_ = row_sum;
+      Fused<AttentionPlan, B>::template forward<W>(plan_, operands(), mask.view(), results(output.view()));
     } else {
       const typename Definition::Softmax all = softmax();
       output = detail::conform<X>(Definition(plan_).output(all.probabilities, detail::widen(v)));
@@ -158,8 +160,8 @@ class AttentionResult {
          {&AttentionOperands::query, &AttentionOperands::key, &AttentionOperands::value, &AttentionOperands::bias})
       if (along.*input && !(at.*input && (along.*input).shape() == (at.*input).shape()))
         fail(name, "a tangent must have its input's shape, but one is ", (along.*input).shape());
-    const X& y = output_.get(name);
-    X dy = empty_like(y, y.shape());
+    const X& q = query_.get(name);
+    X dy = empty_like(q, q.shape().with(-1, plan_.value_width));
     Fused<AttentionPlan, B>::template tangent<W>(plan_, at, mask_.get(name).view(), results(), along, dy.view());
     return dy;
   }
@@ -183,14 +185,14 @@ class AttentionResult {
   AttentionOperands operands() const {
     return {query_.get(name).view(), key_.get(name).view(), value_.get(name).view(), bias_.get(name).view()};
   }
-  AttentionResults results() const {
-    return {output_.get(name).view(), row_max_.get(name).view(), row_sum_.get(name).view()};
+  AttentionResults results(View written = {}) const {
+    return {written, row_max_.get(name).view(), row_sum_.get(name).view(), unrounded_.get(name).view()};
   }
 
   Attention op_;
   AttentionPlan plan_;
-  Saved<X> query_, key_, value_, output_;
-  Saved<Any> bias_;
+  Saved<X> query_, key_, value_;
+  Saved<Any> bias_, unrounded_;
   Saved<AttentionMask<X>> mask_;
   Saved<WorkTensor<X>> row_max_, row_sum_;
 };

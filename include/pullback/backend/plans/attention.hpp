@@ -48,7 +48,11 @@ struct AttentionOperands {
 
 /// What the forward pass fills. The statistics are row-major [B,H,Lq], in the Work type.
 struct AttentionResults {
-  View output, row_max, row_sum;
+  View output;  // absent in later passes
+  View row_max, row_sum;
+  // The output in the Work type, which is `output` itself unless that has 16 bits. Derivatives subtract it from
+  // values that may be close to it, which would magnify its rounding.
+  View unrounded;
 };
 
 }  // namespace pullback
