@@ -78,7 +78,7 @@ TEST_CASE("comparisons follow IEEE, and masks combine") {
   CHECK(near(x > 2, {0, 0, 1, 0}, 0));
   CHECK(near(2 <= x, {0, 1, 1, 0}, 0));
   CHECK(near(x == x, {1, 1, 1, 0}, 0));
-  CHECK(near(x != 2, {1, 0, 1, 1}, 0));
+  CHECK(((x != 2).to_vector() == std::vector{true, false, true, true}));
   CHECK(near(!(x > 1 && x < 3), {1, 0, 1, 1}, 0));
   CHECK(near(pb::where(x > 1, 5, -0.5), {-0.5, 5, 5, -0.5}, 0));
   CHECK(near(pb::where(Ints::from({2}, {1, 2}) == 2, Ints::full({}, 7), 0), {0, 7}, 0));

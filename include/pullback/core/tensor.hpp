@@ -138,7 +138,7 @@ class Tensor : public Operand<Work<T>, B> {
     const Base dense = this->is_contiguous() ? Base(*this) : this->copied(dtype_of<T>);
     const Scratch<T> values(this->size());  // std::vector<bool> has no data()
     BackendTraits<B>::download(dense.view(), values.data());
-    return {values.data(), values.data() + this->size()};
+    return std::vector<T>(values.data(), values.data() + this->size());  // braces would make two bools of them
   }
 
   /// The only element.
