@@ -2,10 +2,9 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/nn/batcher.hpp>
-#include <pullback/nn/loss_history.hpp>
 #include <pullback/nn/attention.hpp>
 #include <pullback/nn/batch_norm.hpp>
+#include <pullback/nn/batcher.hpp>
 #include <pullback/nn/dropout.hpp>
 #include <pullback/nn/embedding.hpp>
 #include <pullback/nn/init.hpp>
@@ -13,6 +12,7 @@
 #include <pullback/nn/layer.hpp>
 #include <pullback/nn/linear.hpp>
 #include <pullback/nn/lora.hpp>
+#include <pullback/nn/loss_history.hpp>
 #include <pullback/nn/norms.hpp>
 #include <pullback/nn/parameters.hpp>
 #include <pullback/nn/pooling.hpp>
@@ -22,17 +22,22 @@
 #include <pullback/ops/attention.hpp>
 #include <pullback/ops/conv1d.hpp>
 #include <pullback/ops/conv_transpose1d.hpp>
+#include <pullback/ops/creation.hpp>
 #include <pullback/ops/cross_entropy.hpp>
 #include <pullback/ops/dispatch.hpp>
 #include <pullback/ops/dropout.hpp>
 #include <pullback/ops/edge_attention.hpp>
 #include <pullback/ops/embedding.hpp>
 #include <pullback/ops/expert_projection.hpp>
+#include <pullback/ops/interop.hpp>
 #include <pullback/ops/norm.hpp>
 #include <pullback/ops/pooling.hpp>
+#include <pullback/ops/print.hpp>
 #include <pullback/ops/rope.hpp>
 #include <pullback/ops/routing.hpp>
+#include <pullback/ops/sampling.hpp>
 #include <pullback/ops/softmax.hpp>
+#include <pullback/ops/statistics.hpp>
 #include <pullback/ops/swiglu_experts.hpp>
 #include <pullback/optim/adagrad.hpp>
 #include <pullback/optim/adam.hpp>
