@@ -5,6 +5,7 @@
 #include <pullback/nn/attention.hpp>
 #include <pullback/nn/batch_norm.hpp>
 #include <pullback/nn/batcher.hpp>
+#include <pullback/nn/conv1d.hpp>
 #include <pullback/nn/dropout.hpp>
 #include <pullback/nn/embedding.hpp>
 #include <pullback/nn/init.hpp>
@@ -13,6 +14,7 @@
 #include <pullback/nn/linear.hpp>
 #include <pullback/nn/lora.hpp>
 #include <pullback/nn/loss_history.hpp>
+#include <pullback/nn/moe.hpp>
 #include <pullback/nn/norms.hpp>
 #include <pullback/nn/parameters.hpp>
 #include <pullback/nn/pooling.hpp>

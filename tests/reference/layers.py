@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from transformers.models.lfm2_moe import Lfm2MoeConfig, modeling_lfm2_moe
 
 import cases
 
@@ -57,6 +58,20 @@ def attention(case):
     return F.linear(mixed.transpose(1, 2).flatten(2), o)
 
 
+def moe(case):
+    config = Lfm2MoeConfig(hidden_size=6, moe_intermediate_size=3, num_experts=5, experts_implementation="eager",
+                           num_experts_per_tok=case.option("top_k", case.seed + 2))
+    x = case.leaf("x", 2, 9, 6)
+    weights = {
+        "gate.weight": case.leaf("gate", 5, 6),
+        "experts.gate_up_proj": case.leaf("gate_up", 5, 6, 6) / 4,
+        "experts.down_proj": case.leaf("down", 5, 6, 3),
+        "expert_bias": case.constant("expert_bias", 5) / 8,
+    }
+    return torch.func.functional_call(modeling_lfm2_moe.Lfm2MoeSparseMoeBlock(config), weights, (x,))
+
+
 cases.write("pooling", 50, pooling)
 cases.write("channel_norms", 15, channel_norms)
 cases.write("attention_layer", 3, attention)
+cases.write("moe_layer", 2, moe)

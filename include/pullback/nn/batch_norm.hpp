@@ -1,7 +1,6 @@
 // Batch normalisation (Ioffe and Szegedy, 2015).
 #pragma once
 
-#include <pullback/core/journal.hpp>
 #include <pullback/nn/norms.hpp>
 
 namespace pullback::nn {

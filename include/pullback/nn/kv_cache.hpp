@@ -19,6 +19,7 @@ class KvCache {
 
   /// Gradients flow back through the cache if an open tape tracks the entries.
   void append(const Entries& keys, const Entries& values) {
+    require_first_run(name);
     if (keys.rank() != 4 || values.rank() != 4 || keys.shape().without(3) != values.shape().without(3))
       fail(name, "keys and values must be [batch,heads,positions,width], but are ", keys.shape(), " and ",
            values.shape());

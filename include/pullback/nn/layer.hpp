@@ -1,6 +1,7 @@
 // What the layers share, and switches that reach through a whole model.
 #pragma once
 
+#include <pullback/core/journal.hpp>
 #include <pullback/nn/init.hpp>
 #include <pullback/nn/parameters.hpp>
 
@@ -22,6 +23,11 @@ template <Real T, class B = Cpu>
 Tensor<T, B> default_parameter(const Shape& shape, Index fan_in, Rng& rng) {
   const double bound = init::deviation_for(1, fan_in);
   return parameter(uniform<T, B>(shape, rng, -bound, bound));
+}
+
+/// For state that a call carries forward, which a second run of the same call would find changed.
+inline void require_first_run(std::string_view op) {
+  if (is_recomputing()) fail(op, "cannot carry state through a function that is run again, as a checkpoint's is");
 }
 
 /// A tensor of a layer that is saved with it but never trained.
