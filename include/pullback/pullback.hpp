@@ -49,4 +49,10 @@
 #include <pullback/optim/rms_prop.hpp>
 #include <pullback/optim/schedules.hpp>
 #include <pullback/optim/sgd.hpp>
+#include <pullback/transforms/anomaly.hpp>
+#include <pullback/transforms/checkpoint.hpp>
+#include <pullback/transforms/dot.hpp>
+#include <pullback/transforms/grad.hpp>
 #include <pullback/transforms/gradcheck.hpp>
+#include <pullback/transforms/jacobian.hpp>
+#include <pullback/transforms/profile.hpp>

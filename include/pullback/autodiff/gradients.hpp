@@ -14,6 +14,8 @@ struct GradientRules {
   /// Makes a gradient a contiguous tensor of its Work type that shares no memory.
   void (*finish)(AnyTensor& gradient);
   AnyTensor (*zeros)(const Shape& shape);
+  /// For debugging tools: the elements of any tensor on this backend, in row-major order.
+  void (*download)(const AnyTensor& x, double* host);
 };
 
 /// Defined in primitives/arithmetic.hpp, by the ops that it needs.

@@ -80,9 +80,11 @@ template <class Op>
 concept Closed = Op::closed;
 
 /// Any other op gets its higher derivatives from `define`, and its tangent too unless it has a rule for that.
+/// Only a closed op can take `Operands`.
 template <class Op, class... Inputs>
 concept Operation = HasBackward<Op, Inputs...> &&
-                    ((Closed<Op> && HasTangent<Op, Inputs...>) || (!Closed<Op> && HasDefinition<Op, Inputs...>));
+                    ((Closed<Op> && HasTangent<Op, Inputs...>) ||
+                     (!Closed<Op> && HasDefinition<Op, Inputs...> && !(detail::RealOperands<Inputs> || ...)));
 
 /// Ready-made Backward structs for ops whose inputs need no names of their own.
 template <class X>

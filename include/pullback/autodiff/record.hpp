@@ -88,6 +88,8 @@ class OpNode final : public Node {
     std::apply([&](auto&... fields) { (send(fields, next, to), ...); }, gradients.by_input());
   }
 
+  void copy_handles() const override { [[maybe_unused]] const std::pair copies(result_, call_); }
+
  private:
   template <std::size_t... I>
   auto ask(const Output& dy, [[maybe_unused]] const Outflow& to, std::index_sequence<I...> /*inputs*/) const {
@@ -109,8 +111,6 @@ class OpNode final : public Node {
   Result result_;
   [[no_unique_address]] std::conditional_t<Closed<Op>, NoCall, Call<Op, Inputs...>> call_;
 };
-
-using InputList = std::span<const AnyTensor* const>;
 
 template <class... Inputs>
 auto list_real(const Inputs&... inputs) {
@@ -134,9 +134,32 @@ PULLBACK_NOINLINE inline Level* next_tracking(Level* level, InputList inputs) {
 }
 
 PULLBACK_NOINLINE inline Level* first_tracking(std::string_view op, InputList inputs) {
-  for (const AnyTensor* x : inputs)
-    if (x->defined()) require_reachable(op, *x);
+  for (const AnyTensor* x : inputs) {
+    if (!x->defined()) continue;
+    require_reachable(op, *x);
+    x->note_read();  // a kernel may never look at it
+  }
   return next_tracking(thread_levels.outermost, inputs);
+}
+
+[[gnu::cold]] PULLBACK_NOINLINE inline void report(const Observation& observation, std::string_view op,
+                                                   InputList inputs, const AnyTensor& output,
+                                                   const GradientRules* rules) {
+  ForwardEvent event{op, inputs, output, rules};
+  for (Level* level = thread_levels.outermost; (level = next_tracking(level, inputs)) != nullptr;
+       level = level->inner()) {
+    if (level->mode() != Level::Mode::Reverse) continue;
+    const std::span<const Step> steps = static_cast<const Tape*>(level)->steps();
+    event.place = std::ssize(steps) - 1;
+    event.node = steps.back().node;
+  }
+  observation.report(event);
+}
+
+/// An input that was passed straight through needs an identity of its own as the output.
+PULLBACK_NOINLINE inline void separate(AnyTensor& output, InputList inputs) {
+  for (const AnyTensor* input : inputs)
+    if (input->shared_body().get() == output.shared_body().get()) output = output.aliased(output.layout());
 }
 
 template <class X>
@@ -194,6 +217,7 @@ PULLBACK_NOINLINE OutputOf<Op, Inputs...> record(const Op& op, const Inputs&... 
   using Result = ResultOf<Op, Inputs...>;
   const auto real = detail::list_real(inputs...);
   detail::Level* level = detail::first_tracking(Op::name, real);
+  const detail::Observation observation(Closed<Op> || !detail::using_definitions);
   Result result = [&] {
     const detail::Pause not_inside_an_op;
     return op.forward(inputs...);
@@ -203,9 +227,7 @@ PULLBACK_NOINLINE OutputOf<Op, Inputs...> record(const Op& op, const Inputs&... 
     if (detail::using_definitions)  // after `forward`, which checks the arguments
       return Output(Unchecked{}, retype(op.define(detail::widen(inputs)...), output.dtype()));
   }
-  if (level == nullptr) return output;
-  for (const AnyTensor* input : real)  // one that was passed straight through needs an identity of its own
-    if (input->shared_body().get() == output.shared_body().get()) output = detach(output);
+  if (level != nullptr) detail::separate(output, real);
 
   while (level != nullptr) {
     detail::Level* const next = detail::next_tracking(level->inner(), real);
@@ -219,6 +241,9 @@ PULLBACK_NOINLINE OutputOf<Op, Inputs...> record(const Op& op, const Inputs&... 
     }
     level = next;
   }
+  if (observation) [[unlikely]]
+    detail::report(observation, Op::name, real, output,
+                   detail::gradient_rules<typename Output::WorkType, typename Output::BackendType>());
   return output;
 }
 

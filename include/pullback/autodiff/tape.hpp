@@ -2,9 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <pullback/autodiff/tape_storage.hpp>
+#include <pullback/autodiff/observer.hpp>
 
 namespace pullback {
+namespace detail {
+class Segment;
+}
 
 /// The tensors that `backward` differentiates with respect to: a braced list, or a range such as `parameters(model)`.
 class Targets {
@@ -47,7 +50,9 @@ class Tape final : public detail::Level {
   /// Tracks `x` from here on, and returns its gradient. `x` may be an intermediate result.
   template <RealOperand X>
   void watch(const X& x) {
+    if (is_recomputing() && (!is_open() || is_paused())) return;  // the first run has watched it
     if (!is_open()) fail("watch", "this tape is closed; watch a tensor before using it");
+    detail::require_reachable("watch", x);
     slots_[to_size(slot_of(x))].is_target = true;
   }
 
@@ -68,17 +73,23 @@ class Tape final : public detail::Level {
     return run(y, dy, detail::gradient_rules<typename X::WorkType, typename X::BackendType>(), options);
   }
 
+  /// For tools that show a tape.
+  std::span<const detail::Step> steps() const { return steps_; }
+  std::span<const detail::Slot> slots() const { return slots_; }
+
   /// For `record`: appends a step whose node is an N made from `arguments`.
   template <std::derived_from<detail::Node> N, RealOperand X, class... Arguments>
-  void append(std::string_view op, bool never_skip, std::span<const AnyTensor* const> inputs, const X& output,
+  void append(std::string_view op, bool never_skip, detail::InputList inputs, const X& output,
               Arguments&&... arguments) {
     static_assert(alignof(N) <= detail::Arena::alignment);
     detail::Step& step = add_step(op, never_skip, inputs, output);
     slots_.back().rules = detail::gradient_rules<typename X::WorkType, typename X::BackendType>();
-    step.node = new (arena_.allocate(sizeof(N))) N(std::forward<Arguments>(arguments)...);
+    if (deferral_ != nullptr) step.node = deferral_->stand_in(arena_);
+    else step.node = new (arena_.allocate(sizeof(N))) N(std::forward<Arguments>(arguments)...);
   }
 
  private:
+  friend class detail::Segment;
   using SlotIndex = detail::SlotIndex;
 
   bool is_leaf(const AnyTensor& x) const { return tracks_leaves_ && x.requires_grad(); }
@@ -94,6 +105,13 @@ class Tape final : public detail::Level {
     return static_cast<SlotIndex>(slots_.size() - 1);
   }
 
+  /// Tracks the tensor that another tape's slot stands for.
+  void track(const detail::Slot& other) {
+    if (table_.find(other.id) != detail::no_slot) return;
+    slots_.push_back({.id = other.id, .shape = other.shape, .type = other.type});
+    table_.insert(other.id, static_cast<SlotIndex>(slots_.size() - 1));
+  }
+
   SlotIndex slot_of(const AnyTensor& x) {
     SlotIndex slot = find(x);
     if (slot == detail::no_slot) table_.insert(x.id(), slot = add_slot(x));
@@ -101,8 +119,8 @@ class Tape final : public detail::Level {
     return slot;
   }
 
-  PULLBACK_NOINLINE detail::Step& add_step(std::string_view op, bool never_skip,
-                                           std::span<const AnyTensor* const> inputs, const AnyTensor& output) {
+  PULLBACK_NOINLINE detail::Step& add_step(std::string_view op, bool never_skip, detail::InputList inputs,
+                                           const AnyTensor& output) {
     auto* const slots = static_cast<SlotIndex*>(arena_.allocate(inputs.size() * sizeof(SlotIndex)));
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       slots[i] = inputs[i]->defined() && tracks(*inputs[i]) ? slot_of(*inputs[i]) : detail::no_slot;
@@ -128,17 +146,18 @@ class Tape final : public detail::Level {
           slots_[to_size(i)].is_returned = slots_[to_size(i)].is_needed = true;
     }
     for (const detail::Step& step : steps_)
-      if (needs_inputs(step)) slots_[to_size(step.output)].is_needed = true;
+      if (must_run(step)) slots_[to_size(step.output)].is_needed = true;
   }
 
-  bool needs_inputs(const detail::Step& step) const {
+  bool must_run(const detail::Step& step) const {
     const auto is_needed = [&](SlotIndex i) { return i != detail::no_slot && slots_[to_size(i)].is_needed; };
-    return std::ranges::any_of(step.inputs, is_needed);
+    return step.never_skip || std::ranges::any_of(step.inputs, is_needed);
   }
 
   PULLBACK_NOINLINE Gradients run(const AnyTensor& y, const AnyTensor& dy, const detail::GradientRules* rules,
                                   const BackwardOptions& options) {
     if (is_spent_) fail("backward", "an earlier backward freed this tape's results; pass {.keep = true} to that one");
+    if (deferral_ != nullptr) fail("backward", "cannot run inside a checkpoint that this tape is recording");
     if (!tracks(y))
       fail("backward", "this tape did not record the loss: it was computed while the tape was not open, ",
            "or from no tensor that requires a gradient");
@@ -179,12 +198,19 @@ class Tape final : public detail::Level {
     detail::Slot& output = slots_[to_size(step.output)];
     AnyTensor dy = output.is_returned ? output.gradient : std::move(output.gradient);
     if (!dy.defined() && step.never_skip) dy = output.rules->zeros(output.shape);
-    if (dy.defined() && step.node != nullptr && (step.never_skip || needs_inputs(step)))
-      step.node->backward(std::move(dy), detail::Outflow(step.op, step.inputs, slots_.data()));
+    if (!dy.defined() || step.node == nullptr || !must_run(step)) return;
+    const detail::Outflow to(step.op, step.inputs, slots_.data());
+    if (!detail::Observation::is_wanted()) [[likely]]
+      return step.node->backward(std::move(dy), to);
+    step.node->prepare();
+    const detail::Observation observation;
+    step.node->backward(dy, to);
+    observation.report(detail::BackwardEvent{step, &step - steps_.data(), slots_, dy});
   }
 
   bool tracks_leaves_;
   bool is_spent_ = false;
+  detail::Deferral* deferral_ = nullptr;  // set while a checkpoint's function runs
   detail::Arena arena_;
   PoolVector<detail::Step> steps_;
   PoolVector<detail::Slot> slots_;

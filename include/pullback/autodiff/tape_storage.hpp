@@ -135,6 +135,22 @@ class Node {
   virtual ~Node() = default;
 
   virtual void backward(AnyTensor dy, const Outflow& to) const = 0;
+
+  /// Does now any work ahead of `backward` that should not count as this op's.
+  virtual void prepare() const {}
+
+  /// Copies and drops every tensor that the node holds, for a HandleCensus.
+  virtual void copy_handles() const = 0;
+};
+
+/// Makes nodes that stand in for saved results which a tape should not keep.
+class Deferral {
+ public:
+  /// For the tape's next step.
+  virtual Node* stand_in(Arena& arena) = 0;
+
+ protected:
+  ~Deferral() = default;
 };
 
 /// One line of the tape.

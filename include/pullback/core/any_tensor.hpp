@@ -50,12 +50,36 @@ struct Tangent {
   }
 };
 
+struct HandleCensus;
+PULLBACK_SHARED inline constinit thread_local HandleCensus* current_census = nullptr;
+
+/// Lists the memory behind each handle that is copied in its scope: copying any struct shows what it keeps alive.
+struct HandleCensus {
+  mutable PoolVector<const Storage*> storages;
+
+  HandleCensus() { current_census = this; }
+  HandleCensus(const HandleCensus&) = delete;
+  HandleCensus& operator=(const HandleCensus&) = delete;
+  ~HandleCensus() { current_census = nullptr; }
+
+  [[gnu::cold]] PULLBACK_NOINLINE void note(const Body* body) const {
+    if (body != nullptr) storages.push_back(body->storage.get());
+  }
+};
+
 }  // namespace detail
 
 /// Copies share data and identity. A default-constructed handle is undefined: it stands for an absent tensor.
 class AnyTensor {
  public:
   AnyTensor() = default;
+  PULLBACK_NOINLINE AnyTensor(const AnyTensor& other) : body_(other.body_) {
+    if (detail::current_census != nullptr) detail::current_census->note(body_.get());
+  }
+  AnyTensor(AnyTensor&&) noexcept = default;
+  AnyTensor& operator=(const AnyTensor&) = default;
+  AnyTensor& operator=(AnyTensor&&) noexcept = default;
+  ~AnyTensor() = default;
   explicit AnyTensor(Counted<detail::Body> body) : body_(std::move(body)) {}
 
   /// A tensor with a new identity over `storage`, whose first element is at `data`.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <pullback/autodiff/primitives.hpp>
+#include <pullback/transforms/grad.hpp>
 #include <vector>
 
 namespace pullback {
@@ -38,6 +38,9 @@ class Gradcheck {
   using Function = std::function<X(const Inputs&)>;
 
   Gradcheck(Inputs inputs, const GradcheckOptions& options) : inputs_(std::move(inputs)), options_(options) {
+    if (inputs_.empty()) fail("gradcheck", "needs at least one input");
+    if (!(options.step > 0) || !(options.tolerance >= 0))
+      fail("gradcheck", "needs a positive step and tolerance, but got ", options.step, " and ", options.tolerance);
     for (X& x : inputs_) x = detach(x);
   }
 
@@ -61,29 +64,30 @@ class Gradcheck {
   X random_like(const X& x) { return normal<double, B>(x.shape(), rng_); }
   static double norm(const X& x) { return std::sqrt(sum(x * x).item()); }
 
+  /// `vjp` for a number of inputs known only at run time.
   static Inputs pull_back(const Function& f, Inputs inputs, const X& dy) {
     Tape tape(Tape::Tracks::WatchedOnly);
     for (X& x : inputs) tape.watch(x = alias(x));
     const X y = f(inputs);
     const Gradients gradients = tape.tracks(y) ? tape.backward(y, dy) : Gradients();
-    for (X& x : inputs) x = gradients.contains(x) ? gradients[x] : X::zeros(x.shape());
+    for (X& x : inputs) x = gradient_or_zeros(gradients, x);
     return inputs;
   }
 
-  X push_forward(const Function& f, std::size_t moved, const X& direction) const {
+  X with_input(const Function& f, std::size_t moved, const X& x) const {
     Inputs inputs = inputs_;
-    inputs[moved] = detach(inputs[moved]);
-    const Sweep sweep;
-    sweep.attach("gradcheck", inputs[moved], direction);
-    const X y = f(inputs);
-    return sweep.tracks(y) ? conform<X>(sweep.take_tangent(y)) : X::zeros(y.shape());
+    inputs[moved] = x;
+    return f(inputs);
+  }
+
+  X push_forward(const Function& f, std::size_t moved, const X& direction) const {
+    return jvp([&](const X& x) { return with_input(f, moved, x); }, inputs_[moved], direction).second;
   }
 
   X difference(const Function& f, std::size_t moved, const X& direction) const {
-    Inputs ahead = inputs_, behind = inputs_;
-    ahead[moved] = inputs_[moved] + options_.step * direction;
-    behind[moved] = inputs_[moved] - options_.step * direction;
-    return (f(ahead) - f(behind)) / (2 * options_.step);
+    const X step = options_.step * direction;
+    return (with_input(f, moved, inputs_[moved] + step) - with_input(f, moved, inputs_[moved] - step)) /
+           (2 * options_.step);
   }
 
   /// A mode whose name is empty is not checked.

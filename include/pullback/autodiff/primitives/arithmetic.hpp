@@ -230,12 +230,16 @@ struct GradientArithmetic {
   }
 
   static AnyTensor zeros(const Shape& shape) { return X::zeros(shape, dtype_of<W>); }
+
+  static void download(const AnyTensor& x, double* host) {
+    BackendTraits<B>::download(X(Unchecked{}, x).copied(DType::Float64).view(), host);
+  }
 };
 
 template <Wide W, class B>
 const GradientRules* gradient_rules() {
   using Rules = GradientArithmetic<W, B>;
-  static constexpr GradientRules rules{Rules::add, Rules::scale, Rules::finish, Rules::zeros};
+  static constexpr GradientRules rules{Rules::add, Rules::scale, Rules::finish, Rules::zeros, Rules::download};
   return &rules;
 }
 

@@ -1,0 +1,137 @@
+// The hook through which debugging tools see ops run. With no tool in scope it costs an op one load and a branch.
+#pragma once
+
+#include <chrono>
+#include <pullback/autodiff/tape_storage.hpp>
+
+namespace pullback::detail {
+
+using InputList = std::span<const AnyTensor* const>;
+
+struct ForwardEvent {
+  std::string_view op;
+  InputList inputs;  // the real ones; absent ones are undefined
+  const AnyTensor& output;
+  const GradientRules* rules;  // the output's
+  Index place = -1;            // on the innermost tape that recorded the op, if any did
+  const Node* node = nullptr;  // on that tape
+  double seconds = 0;
+};
+
+/// A step has added its gradients to the sums in its inputs' slots.
+struct BackwardEvent {
+  const Step& step;
+  Index place;
+  std::span<const Slot> slots;
+  const AnyTensor& dy;
+  double seconds = 0;
+};
+
+class Observer;
+
+struct ThreadObservers {
+  Observer* first = nullptr;
+  bool is_inside_op = false;
+};
+
+PULLBACK_SHARED inline constinit thread_local ThreadObservers thread_observers;
+
+/// Sees the ops of its thread for as long as it lives, but not the ops that those are made of.
+class PULLBACK_SHARED Observer {
+ public:
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  virtual ~Observer() {
+    Observer** link = first_;
+    while (*link != this) link = &(*link)->next_;
+    *link = next_;
+  }
+
+ protected:
+  Observer() = default;
+
+ private:
+  friend class Observation;
+
+  virtual void see(const ForwardEvent& event) = 0;
+  virtual void see(const BackwardEvent& event) = 0;
+
+  Observer** first_ = &thread_observers.first;
+  Observer* next_ = std::exchange(*first_, this);
+};
+
+/// The scope of one op in one direction. True if it should be reported.
+class Observation {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  explicit Observation(bool counts = true) {
+    if (is_wanted() && counts) [[unlikely]]
+      begin();
+  }
+  Observation(const Observation&) = delete;
+  Observation& operator=(const Observation&) = delete;
+  ~Observation() {
+    if (is_on_) thread_observers.is_inside_op = false;
+  }
+
+  static bool is_wanted() { return thread_observers.first != nullptr && !thread_observers.is_inside_op; }
+  static double seconds_since(Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+  }
+
+  explicit operator bool() const { return is_on_; }
+
+  template <class Event>
+  PULLBACK_NOINLINE void report(Event event) const {
+    event.seconds = seconds_since(start_);
+    for (Observer* observer = thread_observers.first; observer != nullptr; observer = observer->next_)
+      observer->see(event);
+  }
+
+ private:
+  PULLBACK_NOINLINE void begin() {
+    is_on_ = thread_observers.is_inside_op = true;
+    start_ = Clock::now();
+  }
+
+  bool is_on_ = false;
+  Clock::time_point start_;
+};
+
+/// Adds up the memory that nodes keep alive, counting each block once.
+class SavedBytes {
+ public:
+  void add(const Node* node) {
+    if (node == nullptr) return;
+    const HandleCensus census;
+    node->copy_handles();
+    for (const Storage* storage : census.storages) {
+      const auto place = std::ranges::lower_bound(seen_, storage);
+      if (place != seen_.end() && *place == storage) continue;
+      seen_.insert(place, storage);
+      total_ += storage->bytes;
+    }
+  }
+
+  std::size_t total() const { return total_; }
+
+  static std::size_t of(const Node* node) {
+    SavedBytes bytes;
+    bytes.add(node);
+    return bytes.total();
+  }
+
+ private:
+  PoolVector<const Storage*> seen_;  // sorted
+  std::size_t total_ = 0;
+};
+
+/// A copy of the elements on the host, in row-major order. `rules` are those of any type on x's backend.
+inline PoolVector<double> host_values(const AnyTensor& x, const GradientRules& rules) {
+  PoolVector<double> values(to_size(x.size()));
+  if (!values.empty()) rules.download(x, values.data());
+  return values;
+}
+
+}  // namespace pullback::detail
