@@ -9,6 +9,11 @@ using Floats = pb::Tensor<float>;
 using Ints = pb::Tensor<std::int32_t>;
 using pb::Index;
 
+// Without a tensor among the arguments, a result type is absent and not an error.
+template <class X>
+concept Promotes = requires { typename pb::Promoted<X, int>; };
+static_assert(Promotes<Floats> && !Promotes<std::vector<Floats>::iterator>);
+
 /// Whole numbers, so that sums are exact in any order, in a random layout.
 template <pb::Element T = float>
 pb::Tensor<T> whole_numbers(const pb::Shape& shape, double bound = 8) {

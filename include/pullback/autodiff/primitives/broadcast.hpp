@@ -6,8 +6,10 @@
 namespace pullback {
 namespace detail {
 
+/// Defined even with no operand: Clang forms an operator's return type before it checks the constraints, for any two
+/// types that argument-dependent lookup brings here, such as iterators over tensors.
 template <class... Xs>
-struct FirstOperand;
+struct FirstOperand {};
 template <class X, class... Rest>
 struct FirstOperand<X, Rest...> : std::conditional_t<AnyOperand<X>, std::type_identity<X>, FirstOperand<Rest...>> {};
 

@@ -136,12 +136,12 @@ struct WhereResult {
   }
 };
 
-/// What a choice between two plain numbers is.
-template <class Mask, class X, class Y>
+/// What a choice between two plain numbers is. Clang asks for this before it checks `where`'s constraints.
+template <AnyOperand Mask, class X, class Y>
 struct ChoiceType : std::type_identity<TensorLike<float, Mask>> {};
 template <class Compared, Number X, Number Y>
 struct ChoiceType<Condition<Compared>, X, Y> : std::type_identity<Compared> {};
-template <class Mask, class X, class Y>
+template <AnyOperand Mask, class X, class Y>
   requires Combinable<X, Y>
 struct ChoiceType<Mask, X, Y> : std::type_identity<Promoted<X, Y>> {};
 
