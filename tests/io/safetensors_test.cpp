@@ -97,6 +97,7 @@ TEST_CASE("safetensors: every type, layout and edge of shape round-trips") {
                      [&, &name = name, &tensor = tensor]<class T>(T) { CHECK(same(file.get<T>(name), tensor)); });
     CHECK(same(file.get<double>(name), tensor));
   }
+  CHECK(file.get<bool>("bool").to_vector() == std::vector{true, false, true});
   CHECK(file.get<std::int64_t>("int64").to_vector() == std::vector{INT64_MIN, INT64_MAX});
 
   pb::save_safetensors(folder / "x", tensors, {}, {.real_type = pb::DType::BFloat16});
