@@ -1,6 +1,7 @@
 # Settings for the project's own programs. None of them reaches users of pullback::pullback.
 set(PULLBACK_ARCH native CACHE STRING "-march for the tests, benchmarks and examples; empty for the compiler's default")
 option(PULLBACK_WERROR "Treat warnings as errors" OFF)
+option(PULLBACK_FUZZ "Build the libFuzzer targets" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

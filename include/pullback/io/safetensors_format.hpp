@@ -2,6 +2,7 @@
 // A sharded checkpoint is several such files and a JSON index that says which file holds each tensor.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <pullback/io/json.hpp>
 #include <pullback/io/stored_array.hpp>
@@ -98,7 +99,8 @@ template <class B>
 void write_file(std::string_view op, const Path& path, NamedTensors tensors, const Metadata& metadata,
                 const std::function<DType(const AnyTensor&)>& type_of) {
   // With the widest elements first, every tensor is aligned although there are no gaps.
-  std::ranges::stable_sort(tensors, std::greater{}, [&](const NamedTensor& x) { return size_of(type_of(x)); });
+  std::ranges::sort(tensors, {},
+                    [&](const NamedTensor& x) { return std::pair(-size_of(type_of(x)), std::string_view(x.name)); });
   Json entries = Json::object();
   if (!metadata.empty()) entries[metadata_key] = metadata;
   for (Index end = 0; const auto& [name, x] : tensors) {

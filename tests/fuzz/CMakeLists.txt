@@ -1,0 +1,10 @@
+add_library(pullback_fuzz_entry OBJECT entry.cpp)
+target_link_libraries(pullback_fuzz_entry PUBLIC pullback_develop)
+target_link_options(pullback_fuzz_entry INTERFACE -fsanitize=fuzzer)
+
+file(GLOB sources CONFIGURE_DEPENDS *_fuzz.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE pullback_fuzz_entry)
+endforeach()
