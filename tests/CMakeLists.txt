@@ -18,3 +18,10 @@ function(pullback_test_runs test program)
 endfunction()
 
 add_subdirectory(linking)
+
+add_executable(copy_file EXCLUDE_FROM_ALL reference/copy_file.cpp)
+target_link_libraries(copy_file PRIVATE pullback_develop)
+
+if(PULLBACK_FUZZ)
+  add_subdirectory(fuzz)
+endif()
