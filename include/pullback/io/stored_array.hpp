@@ -95,7 +95,7 @@ struct StoredArray {
     if (!type->is_readable()) file->reject(what, " holds ", type->name, ", which cannot be converted to ", target);
     const bool is_direct = type->native == target && !can_overflow(target) && into != nullptr;
     // A chunk that is converted stays in L2 meanwhile.
-    const cpu::Chunks chunks = cpu::Chunks::balanced(shape.product(), is_direct ? 1 << 20 : 1 << 15, 64);
+    const cpu::Chunks chunks = cpu::Chunks::balanced(shape.product(), is_direct ? 1 << 17 : 1 << 15, 64);
     const cpu::Crew crew(chunks.count(), bytes() / 2);
     const cpu::PerWorker<double> buffers(crew, is_direct ? 0 : 3 * chunks.length);
     crew.run([&](Index chunk, int worker) {
