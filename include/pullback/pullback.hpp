@@ -12,8 +12,10 @@
 #include <pullback/nn/kv_cache.hpp>
 #include <pullback/nn/layer.hpp>
 #include <pullback/nn/linear.hpp>
+#include <pullback/nn/linear_cross_entropy.hpp>
 #include <pullback/nn/lora.hpp>
 #include <pullback/nn/loss_history.hpp>
+#include <pullback/nn/losses.hpp>
 #include <pullback/nn/moe.hpp>
 #include <pullback/nn/norms.hpp>
 #include <pullback/nn/parameters.hpp>
