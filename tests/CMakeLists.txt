@@ -25,3 +25,8 @@ target_link_libraries(copy_file PRIVATE pullback_develop)
 if(PULLBACK_FUZZ)
   add_subdirectory(fuzz)
 endif()
+pullback_test_runs(train_lm_test train_lm)
+
+add_executable(model_gradients transformers/model_gradients.cpp)
+target_link_libraries(model_gradients PRIVATE pullback_develop)
+target_compile_options(model_gradients PRIVATE -O1)

@@ -42,6 +42,14 @@ class Config {
 
   const Json& json() const { return json_; }
 
+  /// The text of a config.json that tells transformers which class to build, for weights in float.
+  std::string for_saving(std::string_view model_type, std::string_view architecture) const {
+    Json json = json_;
+    json["model_type"] = model_type, json["architectures"] = {architecture}, json["dtype"] = "float32";
+    json.erase("torch_dtype");
+    return json.dump(2) + '\n';
+  }
+
   /// Whether the key is there, and not null.
   bool has(const std::string& key) const {
     known_.insert(key);

@@ -45,6 +45,11 @@ void ReferenceCase::check_subject(const Subject& op, const std::vector<Argument>
   INFO(description_);
   const Outcome outcome = run_in_double(op, arguments, [&](const pb::Shape& shape) { return values("dy", shape); });
   REQUIRE(outcome.front().shape() == shapes_.at("dy"));
+  check_results(outcome, tolerance_of(pb::DType::Float64));
+  check_types(op, arguments, tensor("dy"), outcome);
+}
+
+void ReferenceCase::check_results(const Outcome& outcome, double tolerance) const {
   std::size_t next = 0;
   for (const pb::AnyTensor& result : outcome) {
     if (!result.defined()) continue;
@@ -60,10 +65,9 @@ void ReferenceCase::check_subject(const Subject& op, const std::vector<Argument>
       error += (projection - expected[p]) * (projection - expected[p]) / static_cast<long double>(expected.size());
     }
     // A random direction's elements have a mean square above 1, so `error` overestimates the squared L2 error.
-    CHECK(std::sqrt(error) <= tolerance_of(pb::DType::Float64) * std::max(std::sqrt(norm), 1.0L));
+    CHECK(std::sqrt(error) <= tolerance * std::max(std::sqrt(norm), 1.0L));
   }
   CHECK(next == projections_.size());
-  check_types(op, arguments, tensor("dy"), outcome);
 }
 
 }  // namespace testing

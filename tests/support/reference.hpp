@@ -30,6 +30,9 @@ class ReferenceCase {
     check_subject(subject_of<IsWeight...>(f), {Argument{arguments.values, IsWeight}...});
   }
 
+  /// Checks an output and the gradients of the script's leaves, in their order, against PyTorch.
+  void check_results(const Outcome& outcome, double tolerance) const;
+
  private:
   pb::Tensor<double> values(const std::string& name, const pb::Shape& shape) const;
   void check_subject(const Subject& op, const std::vector<Argument>& arguments) const;
