@@ -71,11 +71,38 @@ To convert(From x) {
 
 namespace copy_detail {
 
+#ifdef PULLBACK_HAS_COMB
+/// For rows of at least a register, dense on one side and with a short step on the other. A row's last register
+/// overlaps the one before it.
+template <class From, class To>
+PULLBACK_NOINLINE void comb_rows(const Matrix& from, const Matrix& to) {
+  const Index step = from.col_stride * to.col_stride, last = to.cols - lanes<float>;
+  const bool gathers = to.col_stride == 1;
+  const Comb comb(step);
+  for (Index i = 0; i < to.rows; ++i) {
+    const From* source = from.row<From>(i);
+    To* target = to.row<To>(i);
+    for (Index next = 0; next < last + lanes<float>; next += lanes<float>) {
+      const Index j = std::min(next, last);
+      if (gathers) store(target + j, comb.load(source + j * step));
+      else comb.store(target + j * step, load(source + j));
+    }
+  }
+}
+#endif
+
 /// Row by row. Neither side has column ids.
 template <Element From, Element To>
 void copy_rows(const Matrix& from, const Matrix& to) {
   constexpr bool in_packs = Real<From> && std::same_as<Work<From>, Work<To>>;
   const Index cols = to.cols, from_step = from.col_stride, to_step = to.col_stride;
+#ifdef PULLBACK_HAS_COMB
+  if constexpr (in_packs && std::same_as<Work<To>, float>) {
+    const auto [lesser, greater] = std::minmax(from_step, to_step);
+    if (lesser == 1 && greater > 1 && greater <= Comb::widest_step && cols >= lanes<float>)
+      return comb_rows<From, To>(from, to);
+  }
+#endif
   for (Index i = 0; i < to.rows; ++i) {
     const From* source = from.row<From>(i);
     To* target = to.row<To>(i);

@@ -3,7 +3,7 @@
 // It multiplies units E: float, double, or a pair of bfloat16 where the CPU has a dot instruction for them.
 #pragma once
 
-#include <pullback/backend/cpu/simd.hpp>
+#include <pullback/backend/cpu/prefetcher.hpp>
 #include <span>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
@@ -37,6 +37,12 @@ inline constexpr Index tile_packs = vector_registers / 8;
 template <Unit E>
 inline constexpr Index strip_cols = tile_packs * lanes<Sum<E>>;
 
+/// About how many tiles a product has.
+template <Unit E>
+constexpr Index tile_count(Index rows, Index cols) {
+  return ceil_div(rows, tile_rows) * ceil_div(cols, strip_cols<E>);
+}
+
 /// One block product a b. Only the addresses differ between the terms of a Product.
 template <Unit E>
 struct Term {
@@ -62,6 +68,8 @@ struct Product {
   const Sum<E>* start = nullptr;
   Index start_row = 0;
   const Sum<E>* row_start = nullptr;  // optional: a bias for each row
+
+  Prefetcher* ahead = nullptr;  // optional: takes a step before each tile
 };
 
 namespace micro_detail {
@@ -73,6 +81,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
   const Index col = strip * strip_cols<E>, c_row = p.c_row;
   S* const c = p.c + row * c_row + col;
 
+  if (p.ahead != nullptr) p.ahead->step();
   Pack<S> sums[Rows][Packs];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
   PULLBACK_UNROLL
   for (Index i = 0; i < Rows; ++i) {

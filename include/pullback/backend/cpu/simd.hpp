@@ -285,6 +285,72 @@ PULLBACK_INLINE Pack<Work<S>> load(const S* from, Index left, Pack<Work<S>> padd
   return select(P::ramp(0) < P(left), simd_detail::load_few(from, left), padding);
 }
 
+#if defined(EIGEN_VECTORIZE_AVX512) && defined(__AVX512BW__) && defined(__AVX512VL__)
+#define PULLBACK_HAS_COMB
+
+/// Moves a register of floats from or to every `step`-th element of memory, with one shuffle for each register's worth
+/// of memory that they span. It touches no element between them.
+class Comb {
+ public:
+  static constexpr Index widest_step = 16;
+
+  explicit Comb(Index step) : step_(step) {
+    for (Index lane = 0; lane < 16; ++lane) {
+      const auto part = to_size(lane * step / 16), place = to_size(lane * step % 16);
+      places_[to_size(lane)] = static_cast<std::int32_t>(place);
+      owners_[part][place] = static_cast<std::uint8_t>(lane);
+      in_register_[part] |= static_cast<__mmask16>(1U << lane);
+      in_memory_[part] |= static_cast<__mmask16>(1U << place);
+    }
+  }
+
+  /// Reads 16 elements.
+  template <class S>
+  PULLBACK_INLINE Pack<float> load(const S* from) const {
+    const __m512i places = _mm512_loadu_si512(places_.data());
+    __m512 all = _mm512_setzero_ps();
+    for (std::size_t part = 0; part < to_size(step_); ++part, from += 16) {
+      __m512 values;
+      if constexpr (Narrow<S>)
+        values = packets::pcast<Packet<S>, Packet<float>>(_mm256_maskz_loadu_epi16(in_memory_[part], from));
+      else values = _mm512_maskz_loadu_ps(in_memory_[part], from);
+      all = _mm512_mask_permutexvar_ps(all, in_register_[part], places, values);
+    }
+    return Pack<float>::of(all);
+  }
+
+  /// Writes 16 elements.
+  template <class S>
+  PULLBACK_INLINE void store(S* to, Pack<float> x) const {
+    std::array<S, 16> rounded;
+    cpu::store(rounded.data(), x);
+    for (std::size_t part = 0; part < to_size(step_); ++part, to += 16) {
+      const __m128i owners = _mm_loadu_epi8(owners_[part].data());
+      if constexpr (Narrow<S>)
+        _mm256_mask_storeu_epi16(
+            to, in_memory_[part],
+            _mm256_permutexvar_epi16(_mm256_cvtepu8_epi16(owners), _mm256_loadu_epi16(rounded.data())));
+      else _mm512_mask_storeu_ps(to, in_memory_[part], _mm512_permutexvar_ps(_mm512_cvtepu8_epi32(owners), x.v));
+    }
+  }
+
+ private:
+  Index step_;
+  std::array<std::int32_t, 16> places_{};                  // of each lane, within its part of memory
+  std::array<std::array<std::uint8_t, 16>, 16> owners_{};  // the lane at each place of each part
+  std::array<__mmask16, 16> in_register_{}, in_memory_{};  // the lanes and the places of each part
+};
+#endif
+
+/// Keeps the compiler from loading `x` again for each use, which is slow if it straddles cache lines.
+template <Wide W>
+PULLBACK_INLINE Pack<W> in_register(Pack<W> x) {
+#ifdef EIGEN_VECTORIZE_AVX
+  asm("" : "+v"(x.v));
+#endif
+  return x;
+}
+
 /// A square of registers that can be transposed.
 template <Wide W>
 class Square {

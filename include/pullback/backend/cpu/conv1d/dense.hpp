@@ -53,38 +53,47 @@ class Dense {
   void run() const {
     if (pass_.bias) copy(Rows(pass_.bias)[0], Matrix::of(bias_.data(), 1, pass_.bias.size(), 0));
     pack_weights();
-    const Crew crew(outs_.count() * pass_.plan.groups * pass_.batch() * blocks_.count(), cycles_);
+    const Index tasks = outs_.count() * pass_.plan.groups * pass_.batch() * blocks_.count();
+    const Crew crew(tasks, cycles_);
     const PerWorker<E> windows(crew, window_rows() * pitch_);
     const PerWorker<S> sums(
         crew, std::max(band_rows * (across_ ? outs_.length : blocks_.length), across_ ? 0 : pass_.ins() * pitch_));
     const PerWorker<Term<E>> terms(crew, stencil_.kernel());
     crew.run([&](Index task, int worker) {
-      const Index block = task % blocks_.count(), signal = task / blocks_.count(), item = signal % pass_.batch();
-      const Index chunk = signal / pass_.batch() % outs_.count(), group = signal / pass_.batch() / outs_.count();
-      const Index first_out = group * pass_.outs() + outs_.begin(chunk);
-      const Task t{.in = channels_of(pass_.in, item, group * pass_.ins(), pass_.ins()),
-                   .out = channels_of(pass_.out, item, first_out, outs_.size(chunk)),
-                   .first = blocks_.begin(block),
-                   .count = blocks_.size(block),
-                   .weights = weights_of(group, 0) + outs_.begin(chunk) * depth_,
-                   .bias = pass_.bias ? bias_.data() + first_out : nullptr,
-                   .window = windows[worker],
-                   .sums = sums[worker],
-                   .terms = terms[worker]};
+      Task t{place_of(task), {}, windows[worker], sums[worker], terms[worker]};
+      if (pass_.needs_prefetching() && task + 1 < tasks) {
+        const Place next = place_of(task + 1);
+        t.next_in = stencil_.inputs_of(next.in, next.first, next.count);
+      }
       across_ ? across_channels(t) : along_positions(t);
     });
   }
 
  private:
-  struct Task {
+  struct Place {
     Matrix in, out;      // [channels, L]
     Index first, count;  // positions
     const E* weights;    // of tap 0
     const S* bias;
+  };
+  struct Task : Place {
+    Matrix next_in;  // to prefetch
     E* window;
     S* sums;
     Term<E>* terms;
   };
+
+  Place place_of(Index task) const {
+    const Index block = task % blocks_.count(), signal = task / blocks_.count(), item = signal % pass_.batch();
+    const Index chunk = signal / pass_.batch() % outs_.count(), group = signal / pass_.batch() / outs_.count();
+    const Index first_out = group * pass_.outs() + outs_.begin(chunk);
+    return {.in = channels_of(pass_.in, item, group * pass_.ins(), pass_.ins()),
+            .out = channels_of(pass_.out, item, first_out, outs_.size(chunk)),
+            .first = blocks_.begin(block),
+            .count = blocks_.size(block),
+            .weights = weights_of(group, 0) + outs_.begin(chunk) * depth_,
+            .bias = pass_.bias ? bias_.data() + first_out : nullptr};
+  }
 
   Index window_rows() const { return stencil_.segment_count() * depth_; }
   E* weights_of(Index group, Index k) const { return weights_.data() + (group * stencil_.kernel() + k) * tap_units_; }
@@ -120,34 +129,52 @@ class Dense {
       else pack_right(with_a_dense_axis(samples.matrix, t.sums), rows + samples.skipped, pitch_);
       samples.pad(window);
     }
-    Product<E> p{.cols = t.count, .depth = depth_, .a_row_bytes = depth_ * unit_bytes, .b_step = pitch_};
     const Chunks bands{t.out.rows, band_rows};
+    const bool in_place = stencil_.out_step == 1 && t.out.is_plain(dtype_of<S>);
     for (Index band = 0; band < bands.count(); ++band) {
-      const Matrix out = t.out.row_range(bands.begin(band), bands.size(band));
-      const S* bias = t.bias != nullptr ? t.bias + bands.begin(band) : nullptr;
+      const Index first_row = bands.begin(band), rows = bands.size(band);
+      const Matrix out = t.out.row_range(first_row, rows);
+      Prefetcher ahead;
+      if (!in_place && pass_.needs_prefetching()) ahead.add(stencil_.outputs_of(out, t.first, t.count));
+      const Index next_row = t.next_in.rows * first_row / t.out.rows;
+      ahead.add(t.next_in.row_range(next_row, t.next_in.rows * (first_row + rows) / t.out.rows - next_row));
+      ahead.spread_over(tile_count<E>(rows * stencil_.phases(), t.count));
       for (Index phase = 0, together = 0; phase < stencil_.phases(); phase += together) {
         together = phases_together(phase);
-        p.rows = together * out.rows;
-        p.terms = terms_of(t, phase, [&](const E* weights, const Stencil::Tap& tap) {
-          return term(weights + bands.begin(band) * depth_, t.window + tap.segment * depth_ * pitch_ + tap.shift);
-        });
-        std::array<S, band_rows> biases;
-        for (Index i = 0; i < p.rows; i += out.rows)
-          for (Index j = 0; j < out.rows; ++j) biases[to_size(i + j)] = bias != nullptr ? bias[j] : 0;
-        p.row_start = biases.data();
-        const auto target = [&](Index i) {
-          return Samples(out, stencil_.output_at(phase + i, t.first), stencil_.out_step, t.count);
-        };
-        const bool in_place = stencil_.out_step == 1 && out.is_plain(dtype_of<S>);
-        const Matrix sums = in_place ? target(0).matrix : Matrix::of(t.sums, p.rows, t.count, blocks_.length);
-        p.c = sums.row<S>(0);
-        p.c_row = sums.row_stride;
-        multiply(p);
+        const Matrix sums =
+            in_place ? out.col_range(t.first, t.count) : Matrix::of(t.sums, together * rows, t.count, blocks_.length);
+        multiply_band(t, phase, first_row, rows, sums, ahead);
         for (Index i = 0; !in_place && i < together; ++i) {
-          const Samples samples = target(i);
-          copy(samples.part_of(sums.row_range(i * out.rows, out.rows)), samples.matrix);
+          const Samples samples(out, stencil_.output_at(phase + i, t.first), stencil_.out_step, t.count);
+          copy(samples.part_of(sums.row_range(i * rows, rows)), samples.matrix);
         }
       }
+    }
+  }
+
+  /// `sums` has `rows` outputs of each of one or more phases.
+  void multiply_band(const Task& t, Index phase, Index first_row, Index rows, const Matrix& sums,
+                     Prefetcher& ahead) const {
+    std::array<S, band_rows> biases{};
+    for (Index i = 0; t.bias != nullptr && i < sums.rows; i += rows)
+      std::copy_n(t.bias + first_row, rows, &biases[to_size(i)]);
+    Product<E> p{.rows = sums.rows,
+                 .depth = depth_,
+                 .a_row_bytes = depth_ * unit_bytes,
+                 .b_step = pitch_,
+                 .c_row = sums.row_stride,
+                 .row_start = biases.data(),
+                 .ahead = &ahead};
+    // As many columns at a time as stay in L1 for all the rows.
+    const Index strips = (Index{24} << 10) / (window_rows() * strip_cols<E> * unit_bytes);
+    const Chunks cols{t.count, strips > 0 ? strips * strip_cols<E> : t.count};
+    for (Index i = 0; i < cols.count(); ++i) {
+      p.terms = terms_of(t, phase, [&](const E* weights, const Stencil::Tap& tap) {
+        return term(weights + first_row * depth_, t.window + tap.segment * depth_ * pitch_ + tap.shift + cols.begin(i));
+      });
+      p.cols = cols.size(i);
+      p.c = sums.row<S>(0) + cols.begin(i);
+      multiply(p);
     }
   }
 
@@ -172,12 +199,17 @@ class Dense {
       stage(t.in, stencil_.input_at(s, t.first), stencil_.in_step, window.row_range(0, t.in.rows));
       if (t.in.rows < step) Samples::clear(window.row_range(t.in.rows, 1));
     }
+    Prefetcher ahead;
+    if (pass_.needs_prefetching() && t.out.type != dtype_of<S>) ahead.add(stencil_.outputs_of(t.out, t.first, t.count));
+    ahead.add(t.next_in);
+    ahead.spread_over(tile_count<E>(t.count * stencil_.phases(), t.out.rows) / 2);
     Product<E> p{.cols = t.out.rows,
                  .depth = depth_,
                  .a_row_bytes = depth_ * unit_bytes,
                  .b_step = strip_cols<E>,
                  .b_strip = depth_ * strip_cols<E>,
-                 .start = t.bias};
+                 .start = t.bias,
+                 .ahead = &ahead};
     for (Index phase = 0; phase < stencil_.phases(); ++phase) {
       const Samples samples(t.out, stencil_.output_at(phase, t.first), stencil_.out_step, t.count);
       const Chunks bands{samples.matrix.cols, band_rows};

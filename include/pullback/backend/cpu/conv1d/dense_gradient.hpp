@@ -75,6 +75,13 @@ class DenseGradient {
     const Index in = i % ins_.count(), out = i / ins_.count() % outs_.count(), group = i / ins_.count() / outs_.count();
     return {group, ins_.begin(in), ins_.size(in), group * pass_.outs() + outs_.begin(out), outs_.size(out)};
   }
+  Matrix input_of(const Part& at, Index item) const {
+    const Matrix all = channels_of(pass_.in, item, at.group * pass_.ins() + at.first_in, at.ins);
+    return reached_part(all, pass_.plan, stencil_.kernel(), stencil_.positions);
+  }
+  Matrix dy_of(const Part& at, Index item, Index block) const {
+    return channels_of(pass_.out, item, at.first_out, at.outs).col_range(blocks_.begin(block), blocks_.size(block));
+  }
   bool has_bias(const Part& at) const { return pass_.bias && at.first_in == 0; }
   Index window_units() const { return stencil_.segment_count() * ins_.size(0) * pitch_; }
   Index packed_units() const { return units<E>(blocks_.size(0)) * outs_.length; }
@@ -88,18 +95,26 @@ class DenseGradient {
   void accumulate(const Part& at, Index step, bool is_first, const Buffers& buffers) const {
     const Index block = step % blocks_.count(), items = step / blocks_.count(), kernel = stencil_.kernel();
     const Index first = blocks_.begin(block), count = blocks_.size(block);
-    Product<E> p{.cols = at.outs, .depth = units<E>(count), .terms = {buffers.terms, to_size(items_.size(items))}};
+    Prefetcher ahead;
+    if (pass_.needs_prefetching() && items_.length == 1 && step + 1 < shares_.total) {
+      const Index next = (step + 1) % blocks_.count(), item = (step + 1) / blocks_.count();
+      ahead.add(stencil_.inputs_of(input_of(at, item), blocks_.begin(next), blocks_.size(next)));
+      ahead.add(dy_of(at, item, next));
+      ahead.spread_over(tile_count<E>(at.ins * kernel, at.outs));
+    }
+    Product<E> p{.cols = at.outs,
+                 .depth = units<E>(count),
+                 .terms = {buffers.terms, to_size(items_.size(items))},
+                 .ahead = &ahead};
     for (Index i = 0; i < items_.size(items); ++i) {
       const Index item = items_.begin(items) + i;
-      const Matrix in = reached_part(channels_of(pass_.in, item, at.group * pass_.ins() + at.first_in, at.ins),
-                                     pass_.plan, kernel, stencil_.positions);
       for (Index s = 0; s < stencil_.segment_count(); ++s) {
         auto* rows = reinterpret_cast<std::byte*>(buffers.windows + i * window_units() + s * ins_.size(0) * pitch_);
-        stage(in, stencil_.input_at(s, first), stencil_.in_step,
+        stage(input_of(at, item), stencil_.input_at(s, first), stencil_.in_step,
               {rows, unit_type<E>, at.ins, p.depth * unit_depth<E> + stencil_.reach, pitch_ * unit_depth<E>});
       }
       E* packed = buffers.packed + i * packed_units();
-      pack_strips(channels_of(pass_.out, item, at.first_out, at.outs).col_range(first, count).transposed(), packed, p);
+      pack_strips(dy_of(at, item, block).transposed(), packed, p);
       buffers.terms[i].b = packed;
     }
 

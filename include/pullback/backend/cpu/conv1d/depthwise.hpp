@@ -44,41 +44,34 @@ class Depthwise {
     const Index steps = pass.batch() * blocks_.count();
     shares_ = Chunks::balanced(steps, ceil_div(steps, ceil_div(8, groups_.count())));
     sums_pitch_ = across_ ? groups_.length : groups_.length * width;
-    for (Index phase = 0; phase < stencil.phases(); ++phase) {
-      phase_starts_.push_back(taps_.size());
-      for (Index i = 0; i < pass.ins(); ++i) {
-        for (Index k = phase; k < stencil.kernel(); k += stencil.phases()) {
-          const auto [segment, shift] = stencil.tap(k);
-          const Index row = i * stencil.kernel() + k;
-          taps_.push_back({(segment * pass.ins() + i) * plane_ + shift * (across_ ? pitch_ : 1), row * weight_pitch_,
-                           row * sums_pitch_});
-        }
-      }
-    }
-    phase_starts_.push_back(taps_.size());
+    for (Index phase = 0; phase < stencil.phases(); ++phase) list_taps(phase);
   }
 
   void run() const {
-    if (extras_.has_output) pack_weights();
+    pack_weights();
     const bool has_sums = extras_.weight || extras_.bias;
     const Index sum_rows = has_sums ? weight_rows_ + pass_.ins() : 0, share_size = sum_rows * weight_pitch_;
     const Scratch<W> shares(shares_.count() * share_size);
     const Index work = pass_.batch() * pass_.plan.groups * stencil_.positions * (weight_rows_ + 4) / width;
     const Crew crew(groups_.count() * shares_.count(), has_sums ? 2 * work : work);
-    const PerWorker<W> windows(crew, stencil_.segment_count() * pass_.ins() * plane_), spares(crew, plane_);
+    const PerWorker<W> windows(crew, stencil_.segment_count() * pass_.ins() * plane_), spares(crew, 2 * plane_);
     const PerWorker<W> sums(crew, sum_rows * sums_pitch_);
     crew.run([&](Index task, int worker) {
       const Index chunk = task % groups_.count(), share = task / groups_.count();
-      const Task t{groups_.begin(chunk), groups_.size(chunk), windows[worker], spares[worker], sums[worker]};
+      const Buffers t{windows[worker], spares[worker], sums[worker]};
       std::fill_n(t.sums, sum_rows * sums_pitch_, W{0});
-      for (Index step = shares_.begin(share); step < shares_.end(share); ++step)
-        run_step(t, step / blocks_.count(), step % blocks_.count());
+      for (Index step = shares_.begin(share); step < shares_.end(share); ++step) {
+        Prefetcher ahead;
+        if (step + 1 < shares_.end(share)) prefetch(place_of(chunk, step + 1), ahead);
+        else if (chunk + 1 < groups_.count()) prefetch(place_of(chunk + 1, shares_.begin(share)), ahead);
+        run_step(place_of(chunk, step), t, ahead);
+      }
       for (Index row = 0; row < sum_rows; ++row) {
         const W* from = t.sums + row * sums_pitch_;
-        W* to = shares.data() + share * share_size + row * weight_pitch_ + t.first_group;
-        if (across_) std::copy_n(from, t.groups, to);
+        W* to = shares.data() + share * share_size + row * weight_pitch_ + groups_.begin(chunk);
+        if (across_) std::copy_n(from, groups_.size(chunk), to);
         else
-          for (Index g = 0; g < t.groups; ++g) to[g] = sum_of_lanes(load(from + g * width));
+          for (Index g = 0; g < groups_.size(chunk); ++g) to[g] = sum_of_lanes(load(from + g * width));
       }
     });
     for (Index row = 0; row < sum_rows; ++row)
@@ -88,12 +81,37 @@ class Depthwise {
   }
 
  private:
-  struct Task {
-    Index first_group, groups;
-    W* window;  // [segment][input], then a plane
-    W* spare;   // a plane
-    W* sums;    // a register for each line: [output][input][tap], then [input] for the bias
+  struct Place {
+    Index item, first_group, groups, first, count;  // the last two are positions
   };
+  struct Buffers {
+    W* window;  // [segment][input], then a plane
+    W* spare;   // two planes
+
+    W* sums;  // a register for each line: [output][input][tap], then [input] for the bias
+  };
+
+  /// Lists a phase's taps of all the inputs, chain by chain.
+  void list_taps(Index phase) {
+    const Index first = std::ssize(taps_), next_register = across_ ? pitch_ : width;
+    for (Index i = 0; i < pass_.ins(); ++i) {
+      for (Index k = phase; k < stencil_.kernel(); k += stencil_.phases()) {
+        const auto [segment, shift] = stencil_.tap(k);
+        const Index row = i * stencil_.kernel() + k;
+        taps_.push_back({(segment * pass_.ins() + i) * plane_ + shift * (across_ ? pitch_ : 1), row * weight_pitch_,
+                         row * sums_pitch_});
+      }
+    }
+    const std::span taps(taps_.begin() + first, taps_.end());
+    std::ranges::sort(taps, {},
+                      [=](const FilterTap& tap) { return std::pair(tap.window % next_register, tap.window); });
+    for (std::size_t head = 0, i = 1; i < taps.size(); ++i) {
+      if (taps[head].chain < FilterTap::longest_chain && taps[i].window == taps[i - 1].window + next_register)
+        ++taps[head].chain;
+      else head = i;
+    }
+    phase_starts_.push_back(taps_.size());
+  }
 
   /// Calls `f` with the [taps, groups] of each output and input: in a view like the weight, and in packed rows.
   template <class F>
@@ -125,71 +143,83 @@ class Depthwise {
   }
   bool is_dense(const Matrix& m) const { return (across_ ? m.transposed() : m).has_dense_rows(); }
 
-  void run_step(const Task& t, Index item, Index block) const {
-    const auto plane_of = [&](View signal, Index planes, Index i) {
-      return channels_of(signal, item, t.first_group * planes + i, t.groups, planes);
+  Place place_of(Index chunk, Index step) const {
+    const Index block = step % blocks_.count();
+    return {step / blocks_.count(), groups_.begin(chunk), groups_.size(chunk), blocks_.begin(block),
+            blocks_.size(block)};
+  }
+  Matrix plane_of(const Place& at, View signal, Index planes, Index i) const {
+    return channels_of(signal, at.item, at.first_group * planes + i, at.groups, planes);
+  }
+
+  void prefetch(const Place& at, Prefetcher& ahead) const {
+    if (!pass_.needs_prefetching()) return;
+    const auto all = [&](View signal, Index planes) {
+      return channels_of(signal, at.item, at.first_group * planes, at.groups * planes);
     };
-    const Index first = blocks_.begin(block), count = blocks_.size(block), ins = pass_.ins(), outs = pass_.outs();
+    ahead.add(stencil_.inputs_of(all(pass_.in, pass_.ins()), at.first, at.count));
+    if (extras_.weight) ahead.add(stencil_.outputs_of(all(extras_.x, pass_.outs()), at.first, at.count));
+    if (extras_.has_output) ahead.add(stencil_.outputs_of(all(pass_.out, pass_.outs()), at.first, at.count));
+    ahead.spread_over(pass_.outs() * stencil_.phases() * at.groups * at.count / (width * filter_registers));
+  }
+
+  void run_step(const Place& at, const Buffers& t, Prefetcher& ahead) const {
+    const Index ins = pass_.ins();
+    // Lanes past the end of x meet the window too, so it must hold no stale NaN there.
+    const Index cols = at.count + stencil_.reach + (extras_.weight && !across_ ? width : 0);
     for (Index s = 0; s < stencil_.segment_count(); ++s)
       for (Index i = 0; i < ins; ++i)
-        stage(plane_of(pass_.in, ins, i), stencil_.input_at(s, first), stencil_.in_step,
-              buffer(t.window + (s * ins + i) * plane_, t.groups, count + stencil_.reach));
+        stage(plane_of(at, pass_.in, ins, i), stencil_.input_at(s, at.first), stencil_.in_step,
+              buffer(t.window + (s * ins + i) * plane_, at.groups, cols));
+    for (Index o = 0; o < pass_.outs(); ++o)
+      for (Index phase = 0; phase < stencil_.phases(); ++phase) filter_plane(at, t, o, phase, ahead);
+    for (Index i = 0; extras_.bias && i < ins; ++i) add_to_bias(at, t, i);
+  }
 
-    for (Index o = 0; o < outs; ++o) {
-      const Index first_row = o * ins * stencil_.kernel();
-      for (Index phase = 0; phase < stencil_.phases(); ++phase) {
-        const std::span taps(taps_.data() + phase_starts_[to_size(phase)],
-                             taps_.data() + phase_starts_[to_size(phase + 1)]);
-        const Matrix window = buffer(t.window, t.groups, count);
-        const auto samples_of = [&](const Matrix& signal) {
-          return Samples(signal, stencil_.output_at(phase, first), stencil_.out_step, count);
-        };
-        if (extras_.has_output) {
-          const Samples out = samples_of(plane_of(pass_.out, outs, o));
-          const W* weights = weights_.data() + t.first_group;
-          filter_into(t, out.part_of(window), taps, weights + first_row * weight_pitch_,
-                      weights + (weight_rows_ + o) * weight_pitch_, out.matrix);
-        }
-        if (extras_.weight) {
-          const Matrix plane = plane_of(extras_.x, outs, o);
-          const Samples x = samples_of(
-              pass_.plan.is_transposed ? reached_part(plane, pass_.plan, stencil_.kernel(), pass_.in.size(2)) : plane);
-          add_products(t, x.part_of(window), taps, x.matrix, t.sums + first_row * sums_pitch_);
-        }
-      }
+  void filter_plane(const Place& at, const Buffers& t, Index o, Index phase, Prefetcher& ahead) const {
+    const Index first = stencil_.output_at(phase, at.first), step = stencil_.out_step;
+    const Samples out(plane_of(at, pass_.out, pass_.outs(), o), first, step, at.count);
+    const Index first_row = o * pass_.ins() * stencil_.kernel(), cols = out.matrix.cols;
+    const W* weights = weights_.data() + at.first_group;
+    Filter<W> f{
+        .window = out.part_of(buffer(t.window, at.groups, at.count)),
+        .taps = {taps_.data() + phase_starts_[to_size(phase)], taps_.data() + phase_starts_[to_size(phase + 1)]},
+        .weights = weights + first_row * weight_pitch_,
+        .bias = weights + (weight_rows_ + o) * weight_pitch_,
+        .out = out.matrix,
+        .x = {},
+        .sums = extras_.weight ? t.sums + first_row * sums_pitch_ : nullptr,
+        .ahead = &ahead};
+    bool in_place = is_dense(out.matrix);
+    if (extras_.weight) {
+      Matrix x = plane_of(at, extras_.x, pass_.outs(), o);
+      if (pass_.plan.is_transposed) x = reached_part(x, pass_.plan, stencil_.kernel(), pass_.in.size(2));
+      f.x = Samples(x, first, step, at.count).matrix;
+      in_place = in_place && is_dense(f.x) && f.x.cols == cols;
+      if (!in_place) stage(x, first + out.skipped * step, step, f.x = buffer(t.spare + plane_, at.groups, cols));
     }
-    // For the bias, each block takes an equal part of dy, a plane's worth at a time.
-    const Chunks parts{pass_.in.size(2), ceil_div(pass_.in.size(2), blocks_.count())};
-    for (Index i = 0; extras_.bias && i < ins; ++i) {
-      for (Index j = parts.begin(block); j < parts.end(block); j += blocks_.size(0)) {
-        const Matrix dy = plane_of(pass_.in, ins, i).col_range(j, std::min(blocks_.size(0), parts.end(block) - j));
-        (across_ ? add_lines<W, true> : add_lines<W, false>)(readable(t, dy),
-                                                             t.sums + (weight_rows_ + i) * sums_pitch_);
-      }
+    if (!in_place) f.out = buffer(t.spare, at.groups, cols);
+    if (!extras_.has_output) f.out.data = nullptr;
+    across_ ? filter<W, true>(f) : filter<W, false>(f);
+    if (!in_place && extras_.has_output) copy(f.out, out.matrix);
+  }
+
+  /// Each block adds the part of dy that lies beside it, and the last one the rest. It is usually in the window.
+  void add_to_bias(const Place& at, const Buffers& t, Index i) const {
+    const auto add = [&](const Matrix& block) {
+      (across_ ? add_lines<W, true> : add_lines<W, false>)(block, t.sums + (weight_rows_ + i) * sums_pitch_);
+    };
+    const bool is_last = at.first + at.count == stencil_.positions;
+    const Matrix dy = clipped(plane_of(at, pass_.in, pass_.ins(), i), at.first * stencil_.in_step,
+                              is_last ? pass_.in.size(2) : at.count * stencil_.in_step);
+    const Index column = -stencil_.segments[0];
+    if (stencil_.in_step == 1 && column >= 0 && column + dy.cols <= at.count + stencil_.reach)
+      return add(buffer(t.window + i * plane_, at.groups, column + dy.cols).col_range(column, dy.cols));
+    for (Index j = 0; j < dy.cols; j += blocks_.size(0)) {
+      const Matrix part = clipped(dy, j, blocks_.size(0)), spare = buffer(t.spare, part.rows, part.cols);
+      copy(part, spare);
+      add(spare);
     }
-  }
-
-  void filter_into(const Task& t, const Matrix& window, std::span<const FilterTap> taps, const W* weights,
-                   const W* bias, const Matrix& out) const {
-    const Matrix to = is_dense(out) ? out : buffer(t.spare, out.rows, out.cols);
-    with_element(to.type, [&]<class S>(S) {
-      if constexpr (std::same_as<Work<S>, W>)
-        (across_ ? filter<W, true, S> : filter<W, false, S>)(window, taps, weights, bias, to);
-    });
-    if (!is_dense(out)) copy(to, out);
-  }
-
-  void add_products(const Task& t, const Matrix& window, std::span<const FilterTap> taps, const Matrix& x,
-                    W* sums) const {
-    (across_ ? correlate<W, true> : correlate<W, false>)(window, taps, readable(t, x), sums);
-  }
-
-  /// A block as dense W: in place, or in the spare plane.
-  Matrix readable(const Task& t, const Matrix& block) const {
-    if (block.type == dtype_of<W> && is_dense(block)) return block;
-    const Matrix spare = buffer(t.spare, block.rows, block.cols);
-    copy(block, spare);
-    return spare;
   }
 
   const Pass& pass_;
@@ -200,7 +230,7 @@ class Depthwise {
   Scratch<W> weights_;  // [output][input][tap][group], then the bias as [output][group]
   Chunks groups_{}, blocks_{}, shares_{};
   PoolVector<FilterTap> taps_;  // phase by phase
-  PoolVector<std::size_t> phase_starts_;
+  PoolVector<std::size_t> phase_starts_{0};
 };
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA::conv

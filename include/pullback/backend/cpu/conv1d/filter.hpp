@@ -1,7 +1,7 @@
 // The register loops of depthwise convolution, on blocks [groups, positions] in which each group has its own weights.
 #pragma once
 
-#include <pullback/backend/cpu/matrix.hpp>
+#include <pullback/backend/cpu/prefetcher.hpp>
 #include <span>
 
 namespace pullback::cpu::inline PULLBACK_ISA::conv {
@@ -29,90 +29,106 @@ struct Lines {
   }
 };
 
-/// Offsets, in elements: where a tap reads the window, and where its weights and the sums for their gradient start.
+/// Taps that read the window one register apart form a chain, and share their loads.
 struct FilterTap {
-  Index window, weights, sums;
+  static constexpr Index longest_chain = vector_registers / 8;
+
+  Index window, weights, sums;  // offsets, in elements
+  Index chain = 1;              // the length of the chain that starts here
 };
 
-/// out = bias + the sum over the taps of weight times shifted window, which is readable in whole registers.
-template <Wide W, bool Across, Real S>
-PULLBACK_NOINLINE void filter(const Matrix& window, std::span<const FilterTap> taps, const W* weights, const W* bias,
-                              const Matrix& out) {
-  const Lines<W, Across> from(window), to(out);
-  const W* const source = window.row<W>(0);
-  S* const target = out.row<S>(0);
-  const auto tile = [&]<Index Registers>(Index line, Index first) __attribute__((always_inline)) {
-    std::array<Pack<W>, Registers> sums;
-    const Pack<W> start = from.of_groups(bias, line);
-    PULLBACK_UNROLL
-    for (Pack<W>& sum : sums) sum = start;
-    for (const FilterTap& tap : taps) {
-      const Pack<W> weight = from.of_groups(weights + tap.weights, line);
-      const W* shifted = source + from.offset(line, first) + tap.window;
+// Sums for the output and registers of x take a quarter of the registers each.
+inline constexpr Index filter_registers = vector_registers / 4;
+
+/// out = bias + the sum over the taps of weight times shifted window. If there are `sums`, each tap also adds x times
+/// its shifted window to them, a register for each line: that is the weight's gradient, when the window holds dy.
+template <Wide W>
+struct Filter {
+  Matrix window;  // readable in whole registers
+  std::span<const FilterTap> taps;
+  const W *weights, *bias;
+  Matrix out, x;  // of one type; beside `sums`, `out` may have no data
+  W* sums;
+  Prefetcher* ahead;
+};
+
+namespace filter_detail {
+
+/// Calls `f` with a constant for `length`, which is from 1 to `Most`.
+template <Index Most, class F>
+PULLBACK_INLINE void with_length(Index length, const F& f) {
+  if constexpr (Most > 1) {
+    if (length < Most) return with_length<Most - 1>(length, f);
+  }
+  f(std::integral_constant<Index, Most>{});
+}
+
+/// The outputs from register `first` of each line on, in as many tiles of `Registers` as fit. Returns where it stopped.
+template <Wide W, bool Across, Real S, bool HasSums, Index Registers>
+PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
+  // The tails are too short for chains to pay for their code.
+  constexpr Index longest_chain = Registers == filter_registers ? FilterTap::longest_chain : 1;
+  const Lines<W, Across> from(f.window), to(f.out), with(f.x);
+  const W *const source = f.window.template row<W>(0), *const weights = f.weights;
+  S* const target = reinterpret_cast<S*>(f.out.data);
+  const FilterTap *const begin = f.taps.data(), *const end = begin + f.taps.size();
+  for (; first + Registers <= to.length(); first += Registers) {
+    for (Index line = 0; line < to.count(); ++line) {
+      f.ahead->step();
+      Pack<W> outputs[Registers], x[Registers];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
+      PULLBACK_UNROLL
+      for (Index i = 0; i < Registers; ++i) {
+        outputs[i] = from.of_groups(f.bias, line);
+        if constexpr (HasSums)
+          x[i] = load(reinterpret_cast<const S*>(f.x.data) + with.offset(line, first + i), to.left(line, first + i));
+      }
+      W* const sums = HasSums ? f.sums + line * lanes<W> : nullptr;
+      for (const FilterTap* tap = begin; tap != end;) {
+        with_length<longest_chain>(tap->chain, [&](auto chain) __attribute__((always_inline)) {
+          constexpr Index taps = decltype(chain)::value;
+          Pack<W> weight[taps], total[taps];  // NOLINT(modernize-avoid-c-arrays)
+          PULLBACK_UNROLL
+          for (Index t = 0; t < taps; ++t) weight[t] = from.of_groups(weights + tap[t].weights, line), total[t] = 0;
+          const W* shifted = source + from.offset(line, first) + tap->window;
+          PULLBACK_UNROLL
+          for (Index j = 0; j < Registers + taps - 1; ++j, shifted += from.offset(0, 1)) {
+            const Pack<W> value = in_register(load(shifted));
+            PULLBACK_UNROLL
+            for (Index t = 0; t < taps; ++t) {
+              if (j < t || j - t >= Registers) continue;
+              outputs[j - t] = fma(weight[t], value, outputs[j - t]);
+              if constexpr (HasSums) total[t] = fma(x[j - t], value, total[t]);
+            }
+          }
+          PULLBACK_UNROLL
+          for (Index t = 0; t < taps; ++t)
+            if constexpr (HasSums) store(sums + tap[t].sums, load(sums + tap[t].sums) + total[t]);
+          tap += taps;
+        });
+      }
+      if (HasSums && target == nullptr) continue;
       PULLBACK_UNROLL
       for (Index i = 0; i < Registers; ++i)
-        sums[to_size(i)] = fma(weight, load(shifted + from.offset(0, i)), sums[to_size(i)]);
-    }
-    PULLBACK_UNROLL
-    for (Index i = 0; i < Registers; ++i)
-      store(target + to.offset(line, first + i), sums[to_size(i)], to.left(line, first + i));
-  };
-  Index first = 0;
-  const auto sweep = [&]<Index Registers>() {
-    for (; first + Registers <= to.length(); first += Registers)
-      for (Index line = 0; line < to.count(); ++line) tile.template operator()<Registers>(line, first);
-  };
-  sweep.template operator()<8>();
-  sweep.template operator()<2>();
-  sweep.template operator()<1>();
-}
-
-/// For each of a few taps and each line, adds `other` times the shifted window to a register of `sums`.
-template <Wide W, bool Across, std::size_t Taps>
-PULLBACK_NOINLINE void correlate_few(const Matrix& window, const FilterTap* taps, const Matrix& other, W* sums) {
-  const Lines<W, Across> from(window), with(other);
-  constexpr Index chains = Taps <= 2 ? 4 : 2;  // of sums for each tap, to cover the latency of an addition
-  for (Index line = 0; line < with.count(); ++line) {
-    const W* factors = other.row<W>(0) + with.offset(line, 0);
-    std::array<const W*, Taps> shifted;
-    std::array<std::array<Pack<W>, chains>, Taps> totals;
-    PULLBACK_UNROLL
-    for (std::size_t t = 0; t < Taps; ++t) {
-      shifted[t] = window.row<W>(0) + from.offset(line, 0) + taps[t].window;
-      PULLBACK_UNROLL
-      for (Pack<W>& total : totals[t]) total = 0;
-    }
-    const auto add = [&](Index i, Index chain, Index left) __attribute__((always_inline)) {
-      const Pack<W> factor = load(factors + with.offset(0, i), left);
-      PULLBACK_UNROLL
-      for (std::size_t t = 0; t < Taps; ++t) {
-        Pack<W>& total = totals[t][to_size(chain)];
-        total = fma(factor, load(shifted[t] + from.offset(0, i), left), total);
-      }
-    };
-    Index i = 0;
-    for (; i + chains <= with.length() && with.left(line, i + chains - 1) >= lanes<W>; i += chains) {
-      PULLBACK_UNROLL
-      for (Index chain = 0; chain < chains; ++chain) add(i + chain, chain, lanes<W>);
-    }
-    for (; i < with.length(); ++i) add(i, 0, with.left(line, i));
-    PULLBACK_UNROLL
-    for (std::size_t t = 0; t < Taps; ++t) {
-      W* sum = sums + taps[t].sums + line * lanes<W>;
-      Pack<W> all = load(sum);
-      PULLBACK_UNROLL
-      for (const Pack<W>& total : totals[t]) all += total;
-      store(sum, all);
+        store(target + to.offset(line, first + i), outputs[i], to.left(line, first + i));
     }
   }
+  return first;
 }
 
+template <Wide W, bool Across, Real S, bool HasSums>
+void sweep_all(const Filter<W>& f) {
+  sweep<W, Across, S, HasSums, 1>(f, sweep<W, Across, S, HasSums, filter_registers>(f, 0));
+}
+
+}  // namespace filter_detail
+
 template <Wide W, bool Across>
-void correlate(const Matrix& window, std::span<const FilterTap> taps, const Matrix& other, W* sums) {
-  static constexpr std::array kernels{&correlate_few<W, Across, 1>, &correlate_few<W, Across, 2>,
-                                      &correlate_few<W, Across, 3>, &correlate_few<W, Across, 4>};
-  for (std::size_t t = 0; t < taps.size(); t += kernels.size())
-    kernels[std::min(kernels.size(), taps.size() - t) - 1](window, &taps[t], other, sums);
+void filter(const Filter<W>& f) {
+  with_element(f.out.type, [&]<class S>(S) {
+    using filter_detail::sweep_all;
+    if constexpr (std::same_as<Work<S>, W>)
+      f.sums != nullptr ? sweep_all<W, Across, S, true>(f) : sweep_all<W, Across, S, false>(f);
+  });
 }
 
 /// Adds up each line of `block` into a register of `sums`.

@@ -8,6 +8,12 @@
 
 namespace pullback::cpu::inline PULLBACK_ISA::conv {
 
+/// Those of `count` columns from `first` that exist.
+inline Matrix clipped(const Matrix& signal, Index first, Index count) {
+  const Index begin = std::clamp<Index>(first, 0, signal.cols);
+  return signal.col_range(begin, std::clamp<Index>(first + count, begin, signal.cols) - begin);
+}
+
 /// Position j of phase p is output j out_step + origins[p]. Its taps are p, p + phases(), and so on, and each reads
 /// column j + shift of its segment. Column j of segment s is input j in_step + segments[s].
 ///
@@ -58,6 +64,14 @@ struct Stencil {
   /// Where the block that starts at position `first` starts in the input, and in the output.
   Index input_at(Index segment, Index first) const { return first * in_step + segments[to_size(segment)]; }
   Index output_at(Index phase, Index first) const { return first * out_step + origins[to_size(phase)]; }
+
+  /// The columns of the input that a block is the first to read, and those of the output that it writes.
+  Matrix inputs_of(const Matrix& in, Index first, Index count) const {
+    return clipped(in, input_at(segment_count() - 1, first), (count + reach) * in_step);
+  }
+  Matrix outputs_of(const Matrix& out, Index first, Index count) const {
+    return clipped(out, output_at(0, first), count * out_step);
+  }
 };
 
 /// Some evenly spaced columns of a signal: those that exist, and how many lay before its start.
@@ -82,9 +96,10 @@ struct Samples {
     if (end < all.cols) clear(all.col_range(end, all.cols - end));
   }
 
+  /// `to` is dense along one axis.
   static void clear(const Matrix& to) {
-    double zero_of_any_type = 0;
-    copy({reinterpret_cast<std::byte*>(&zero_of_any_type), to.type, to.rows, to.cols, 0, 0}, to);
+    const Matrix rows = to.col_stride == 1 ? to : to.transposed();
+    for (Index i = 0; i < rows.rows; ++i) std::memset(rows.at(i, 0), 0, to_size(rows.cols * size_of(rows.type)));
   }
 };
 
@@ -109,7 +124,7 @@ inline Matrix channels_of(View signal, Index item, Index first, Index count, Ind
 /// even if it holds NaN.
 inline Matrix reached_part(const Matrix& input, const Conv1dPlan& plan, Index kernel, Index out_length) {
   const Index end = (out_length - 1) * plan.stride + (kernel - 1) * plan.dilation + 1 - plan.left;
-  return input.col_range(0, std::clamp<Index>(end, 0, input.cols));
+  return clipped(input, 0, end);
 }
 
 /// Adds the later `shares` of `count` values, which lie `step` apart, to the first, in order.
@@ -128,6 +143,8 @@ struct Pass {
   View in, weight, bias, out;
 
   Index batch() const { return in.size(0); }
+  /// Whether the signals are too large to be waiting in L2.
+  bool needs_prefetching() const { return (in.size() + out.size()) * size_of(in.type) > Index{1} << 20; }
   /// Channels in each group.
   Index ins() const { return in.size(1) / plan.groups; }
   Index outs() const { return out.size(1) / plan.groups; }
