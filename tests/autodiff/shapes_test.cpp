@@ -148,6 +148,21 @@ TEST_CASE("gather and scatter_add equal plain loops") {
   }
 }
 
+TEST_CASE("whole slices move as their elements would one by one") {
+  for (const pb::Shape& shape : {pb::Shape{300, 130}, {5, 4200}, {3, 40, 70}, {2000, 2}}) {
+    for (Index axis = 0; axis < shape.size(); ++axis) {
+      const Index count = shape[axis] + 3;
+      const auto ids = pb::cast<std::int32_t>(random_values({count}, 0, static_cast<double>(shape[axis])));
+      const auto index = pb::copy(
+          pb::expand(pb::reshape(ids, pb::Dims::filled(shape.size(), 1).with(axis, count)), shape.with(axis, count)));
+      const auto x = pb::cast<float>(random_values(shape));
+      const auto source = pb::cast<pb::bfloat16>(random_values(index.shape()));
+      CHECK(same(pb::index_select(x, axis, ids), pb::gather(x, axis, index)));
+      CHECK(same(pb::index_add(x, axis, ids, source), pb::scatter_add(x, axis, index, source)));
+    }
+  }
+}
+
 TEST_CASE("indexing in every mode") {
   const auto ids = Longs::from({4}, {2, 0, 2, 1});
   CHECK(near(pb::index_select(counting({3, 2}), 0, ids), {4, 5, 0, 1, 4, 5, 2, 3}, 0));

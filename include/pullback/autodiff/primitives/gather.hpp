@@ -72,12 +72,48 @@ struct ScatterSum {
   }
 };
 
+template <class X>
+struct AddAtResult;
+
+/// Adds `source` to a copy of `x`, in one pass less than a sum with a ScatterSum takes.
+struct AddAt {
+  static constexpr std::string_view name = "scatter_add";
+  static constexpr bool closed = true;
+  Positions at;
+
+  template <class X>
+  AddAtResult<X> forward(const X& x, const X& source) const {
+    const X total = x.copied(dtype_of<typename X::WorkType>);
+    Gather{at}.add_transposed(source, total.view());
+    return {total.dtype() == x.dtype() ? total : total.copied(x.dtype()), at, x.shape()[at.axis]};
+  }
+};
+
+template <class X>
+struct AddAtResult {
+  using Wanted = BinaryWanted;
+
+  X output;
+  Positions at;
+  Index size;
+
+  BinaryBackward<X> backward(const X& dy, Wanted wanted = {}) const {
+    return {dy, wanted.second ? std::optional(linear_map(Gather{at}, dy)) : std::nullopt};
+  }
+  X tangent(const X& dx, const X& dsource) const {
+    return add_defined(dx, dsource.defined() ? linear_map(ScatterSum{at, size}, dsource) : X());
+  }
+};
+
 template <AnyOperand X>
 X add_at(const X& x, const Positions& at, const OperandOf<X>& source) {
   const Shape& expected = at.index.get(at.op).shape();
   if (!broadcasts_to(source.shape(), expected))
     fail(at.op, "the source ", source.shape(), " does not broadcast to the ", expected, " positions that are indexed");
-  return X(Unchecked{}, x + linear_map(ScatterSum{at, x.shape()[at.axis]}, expand(source, expected)));
+  const OperandOf<X>& target = x;
+  const OperandOf<X> terms = expand(source, expected);
+  if constexpr (RealOperand<X>) return X(Unchecked{}, record(AddAt{at}, target, terms));
+  else return X(Unchecked{}, AddAt{at}.forward(target, terms).output);
 }
 
 }  // namespace detail

@@ -1,5 +1,5 @@
-// Elementwise functors. A functor compiles to one short loop over plain rows; strides, broadcasting, other types and
-// threads are handled once for all of them.
+// Elementwise functors. A functor compiles to one short loop over dense rows; strides, other types and threads are
+// handled once for all of them.
 #pragma once
 
 #include <pullback/backend/cpu/simd_maths.hpp>
@@ -10,13 +10,62 @@ namespace elementwise_detail {
 
 inline constexpr std::size_t max_operands = 24;
 
-/// Plain rows of each operand, the outputs first. An absent output is null.
+/// How the loop reaches an operand. It branches on this, which costs less than a second pass or a second copy of the
+/// code.
+enum class Access : std::uint8_t {
+  Plain,
+  Repeated,  // one W for the whole row
+  BFloat16
+};
+
+/// Rows of each operand, the outputs first. An absent output is null.
 template <class W>
 struct Block {
   Index rows, cols;
   std::array<W*, max_operands> data;
-  std::array<Index, max_operands> row_strides;
+  std::array<Index, max_operands> row_strides;  // in bytes
+  std::array<Access, max_operands> access{};
+
+  W* row(std::size_t operand, Index i) const {
+    return reinterpret_cast<W*>(reinterpret_cast<std::byte*>(data[operand]) + i * row_strides[operand]);
+  }
+
+  void set(std::size_t operand, const Matrix& rows_of, Access how) {
+    data[operand] = reinterpret_cast<W*>(rows_of.data);
+    row_strides[operand] = rows_of.row_stride * size_of(rows_of.type);
+    access[operand] = how;
+  }
 };
+
+/// How to reach dense rows of `type` in place, if that can be done.
+template <class W>
+std::optional<Access> dense_access(DType type) {
+  if (type == dtype_of<W>) return Access::Plain;
+  if (type == DType::BFloat16 && std::same_as<W, float>) return Access::BFloat16;
+  return std::nullopt;
+}
+
+template <class W>
+PULLBACK_INLINE auto read(const W* row, Access access, Index j, Index left) {
+  if constexpr (Wide<W>) {
+    if (access == Access::Plain) return load(row + j, left);
+    if constexpr (std::same_as<W, float>) {
+      if (access == Access::BFloat16) return load(reinterpret_cast<const bfloat16*>(row) + j, left);
+    }
+    return Pack<W>(*row);
+  } else {
+    return row[j];
+  }
+}
+
+template <class W, class Value>
+PULLBACK_INLINE void write(W* row, Access access, Index j, Index left, Value value) {
+  if constexpr (std::same_as<W, float>) {
+    if (access == Access::BFloat16) return store(reinterpret_cast<bfloat16*>(row) + j, value, left);
+  }
+  if constexpr (Wide<W>) store(row + j, value, left);
+  else row[j] = value;
+}
 
 template <class W>
 using BlockFunction = void (*)(const void* functor, const Block<W>&);
@@ -34,22 +83,17 @@ PULLBACK_INLINE void run_block(const F f, const Block<W>& block, std::index_sequ
                                std::index_sequence<Out...> /*outputs*/) {
   constexpr std::size_t outputs = sizeof...(Out);
   const Index cols = block.cols;
+  const std::array<Access, outputs + sizeof...(In)> access{block.access[Out]..., block.access[outputs + In]...};
   for (Index i = 0; i < block.rows; ++i) {
-    const std::array<W*, outputs> to{(block.data[Out] + i * block.row_strides[Out])...};
-    const std::array<const W*, sizeof...(In)> from{(block.data[outputs + In] + i * block.row_strides[outputs + In])...};
+    const std::array<W*, outputs> to{block.row(Out, i)...};
+    const std::array<const W*, sizeof...(In)> from{block.row(outputs + In, i)...};
     for (Index j = 0; j < cols; j += Wide<W> ? lanes<W> : 1) {
-      const auto read = [&](const W* row) {
-        if constexpr (Wide<W>) return load(row + j, cols - j);
-        else return row[j];
+      const auto put = [&](W* row, Access how, const auto& result) {
+        if (outputs == 1 || row != nullptr) write(row, how, j, cols - j, as_number<W>(result));
       };
-      const auto write = [&](W* row, const auto& result) {
-        if (outputs > 1 && row == nullptr) return;
-        if constexpr (Wide<W>) store(row + j, as_number<W>(result), cols - j);
-        else row[j] = as_number<W>(result);
-      };
-      const auto results = f(read(from[In])...);
-      if constexpr (requires { results[0]; }) (write(to[Out], results[Out]), ...);
-      else write(to[0], results);
+      const auto results = f(read(from[In], access[outputs + In], j, cols - j)...);
+      if constexpr (requires { results[0]; }) (put(to[Out], access[Out], results[Out]), ...);
+      else put(to[0], access[0], results);
     }
   }
 }
@@ -63,7 +107,7 @@ PULLBACK_FLATTEN void block_function(const void* functor, const Block<W>& block)
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.
 inline constexpr Index operand_cost = 3;
 
-/// For operands that are all plain arrays of W of one size.
+/// For operands that are all dense arrays of one size, or single numbers.
 template <class W>
 void run_flat(BlockFunction<W> function, const void* functor, std::span<const View> views, Index size) {
   const Chunks chunks = Chunks::balanced(size, 8192, 64);
@@ -72,8 +116,10 @@ void run_flat(BlockFunction<W> function, const void* functor, std::span<const Vi
     block.rows = 1;
     block.cols = chunks.size(chunk);
     for (std::size_t i = 0; i < views.size(); ++i) {
-      block.data[i] = views[i] ? views[i].as<W>() + chunks.begin(chunk) : nullptr;
-      block.row_strides[i] = 0;
+      const View view = views[i];
+      if (!view) block.set(i, {}, Access::Plain);
+      else if (view.size() != size) block.set(i, {view.data}, Access::Repeated);
+      else block.set(i, {view.at(chunks.begin(chunk))}, view.type == dtype_of<W> ? Access::Plain : Access::BFloat16);
     }
     function(functor, block);
   };
@@ -91,7 +137,7 @@ void run_tiled(BlockFunction<W> function, const void* functor, std::span<const V
     present[count] = views[i];
     place[count++] = i;
   }
-  const Tiles tiles(std::span(present.data(), count), 2048);  // the buffers of a few operands fit in L1
+  const Tiles tiles(std::span(present.data(), count), 4096);  // the buffers of two operands fit in L1
   const Crew crew(tiles.count(), present[0].size() * std::ssize(views) * operand_cost / 8);
   const Index room = round_up(tiles.most_elements(), 16);
   const PerWorker<W> buffers(crew, room * static_cast<Index>(count));
@@ -108,15 +154,20 @@ void run_tiled(BlockFunction<W> function, const void* functor, std::span<const V
     std::fill_n(block.data.begin(), outputs, nullptr);
     std::fill_n(block.row_strides.begin(), outputs, 0);
     for (std::size_t i = 0; i < count; ++i) {
-      Matrix plain = tiles.of(i, at);
-      if (!plain.is_plain(dtype_of<W>) || (flattens && plain.row_stride != at.cols)) {
-        const Matrix source = std::exchange(plain, buffer(i));
-        const Index distinct_rows = source.row_stride == 0 && !flattens ? 1 : at.rows;
-        if (place[i] >= outputs) copy(source.row_range(0, distinct_rows), plain.row_range(0, distinct_rows));
-        if (distinct_rows == 1) plain.row_stride = 0;
+      Matrix source = tiles.of(i, at);
+      const bool is_input = place[i] >= outputs, is_one_row = source.row_stride == 0 || at.rows == 1;
+      const bool repeats = Wide<W> && is_input && source.col_stride == 0 && (!flattens || is_one_row);
+      if (repeats) source.cols = 1;
+      if (is_one_row && (!flattens || repeats)) source.rows = 1, source.row_stride = 0;
+      std::optional<Access> access = dense_access<W>(source.type);
+      if (repeats ? access != Access::Plain
+                  : !access || !source.has_dense_rows() || (flattens && source.row_stride != at.cols)) {
+        const Matrix staged =
+            Matrix::of(buffer(i).template row<W>(0), source.rows, source.cols, source.rows == 1 ? 0 : source.cols);
+        if (is_input) copy(source, staged);
+        source = staged, access = Access::Plain;
       }
-      block.data[place[i]] = plain.row<W>(0);
-      block.row_strides[place[i]] = plain.row_stride;
+      block.set(place[i], source, repeats ? Access::Repeated : *access);
     }
     function(functor, block);
     for (std::size_t i = 0; i < count && place[i] < outputs; ++i)
@@ -131,7 +182,9 @@ PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, std::
   const Index size = first == views.data() + outputs ? 0 : first->size();
   if (size == 0) return;
   const bool is_flat = std::ranges::all_of(views, [&](View view) {
-    return !view || (view.type == dtype_of<W> && view.size() == size && view.layout->is_row_major());
+    if (!view) return true;
+    if (view.size() == size) return dense_access<W>(view.type) && view.layout->is_row_major();
+    return Wide<W> && view.size() == 1 && view.type == dtype_of<W>;
   });
   is_flat ? run_flat<W>(function, functor, views, size) : run_tiled<W>(function, functor, views, outputs);
 }

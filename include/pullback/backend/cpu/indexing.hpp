@@ -1,107 +1,167 @@
 // Gather and scatter. An index that is constant along rows, as in an embedding, moves whole rows at a time.
 #pragma once
 
+#include <atomic>
 #include <pullback/backend/cpu/reduce.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
+namespace indexing_detail {
 
-/// An index tensor as element offsets along one axis of another, each checked once however often it is broadcast.
-class Offsets {
- public:
-  Offsets(std::string_view op, View index, View indexed, int axis)
-      : layout_(distinct(index)), offsets_(layout_.shape.product()) {
-    const Layout source{layout_.shape, index.layout->strides};
-    copy(View{index.data, index.type, &source}, view());
-    const Index count = layout_.shape.product(), size = indexed.size(axis), stride = indexed.stride(axis);
-    for (Index i = 0; i < count; ++i) {
-      if (offsets_[i] < 0 || offsets_[i] >= size)
-        fail(op, "index ", offsets_[i], " at position ", i, " is out of range for axis ", axis, " of ",
-             indexed.shape());
-      offsets_[i] *= stride;
+/// Calls `f(I{})` with the type of an index.
+template <class F>
+void with_index(DType type, const F& f) {
+  type == DType::Int32 ? f(std::int32_t{}) : f(std::int64_t{});
+}
+
+/// Throws for the first index that is out of range. Each is checked once, however often it is broadcast.
+inline void check_range(std::string_view op, View index, View indexed, int axis) {
+  Layout distinct = *index.layout;
+  for (int i = 0; i < index.rank(); ++i)
+    if (index.stride(i) == 0) distinct.shape[i] = std::min<Index>(index.size(i), 1);
+  const std::array views{View{index.data, index.type, &distinct}};
+  const Index count = views[0].size(), size = indexed.size(axis);
+  if (count == 0) return;
+  const Tiles tiles(views, 16384);
+  std::atomic<bool> is_valid = true;
+  Crew(tiles.count(), count / 4).run([&](Index tile, int) {
+    const Matrix ids = tiles.of(0, tiles.place(tile));
+    with_index(ids.type, [&]<class I>(I) {
+      std::make_unsigned_t<I> greatest = 0;  // a negative index counts as a huge one
+      for (Index i = 0; i < ids.rows; ++i) {
+        const auto* const row = ids.row<decltype(greatest)>(i);
+        for (Index j = 0; j < ids.cols; ++j) greatest = std::max(greatest, row[j * ids.col_stride]);
+      }
+      if (!std::in_range<I>(greatest) || std::cmp_greater_equal(greatest, size)) is_valid = false;
+    });
+  });
+  if (is_valid) return;
+  const Scratch<Index> all(count);
+  copy_to_array(views[0], all.data());
+  const Index* bad = std::find_if(all.data(), all.data() + count, [size](Index id) { return id < 0 || id >= size; });
+  fail(op, "index ", *bad, " at position ", bad - all.data(), " is out of range for axis ", axis, " of ",
+       indexed.shape());
+}
+
+inline Index id_at(const Matrix& ids, Index row, Index col) {
+  const std::byte* id = ids.at(row, col);
+  return ids.type == DType::Int32 ? *reinterpret_cast<const std::int32_t*>(id) : *reinterpret_cast<const Index*>(id);
+}
+
+/// to[i, j] = the element `stride` ids[i, j] on from from[i, j], for elements of `Bytes`. `to` has dense rows.
+template <std::size_t Bytes, class I>
+void pick(const Matrix& from, Index stride, const Matrix& ids, const Matrix& to) {
+  const Index cols = to.cols, step = from.col_stride, id_step = ids.col_stride;
+  for (Index i = 0; i < to.rows; ++i) {
+    const auto* const source = from.row<std::array<std::byte, Bytes>>(i);
+    auto* const target = to.row<std::array<std::byte, Bytes>>(i);
+    const I* const id = ids.row<I>(i);
+    if (step == 0 && stride == 1 && id_step == 1) {
+      for (Index j = 0; j < cols; ++j) target[j] = source[id[j]];
+    } else {
+      for (Index j = 0; j < cols; ++j) target[j] = source[j * step + id[j * id_step] * stride];
     }
-    layout_ = layout_.broadcast(index.shape());
   }
+}
 
-  View view() const { return {reinterpret_cast<std::byte*>(offsets_.data()), DType::Int64, &layout_}; }
-
- private:
-  static Layout distinct(View index) {
-    Shape shape = index.shape();
-    for (int axis = 0; axis < shape.size(); ++axis)
-      if (index.stride(axis) == 0) shape[axis] = std::min<Index>(shape[axis], 1);
-    return Layout::row_major(shape);
+/// Adds values[i, j] to the element `stride` ids[i, j] on from to[i, j], in row-major order.
+template <class W, class I>
+void add_each(const Matrix& values, const Matrix& ids, const Matrix& to, Index stride) {
+  const Index cols = values.cols, step = to.col_stride, id_step = ids.col_stride;
+  for (Index i = 0; i < values.rows; ++i) {
+    const W* const value = values.row<W>(i);
+    const I* const id = ids.row<I>(i);
+    W* const target = to.row<W>(i);
+    if (step == 0 && stride == 1 && id_step == 1) {
+      for (Index j = 0; j < cols; ++j) target[id[j]] += value[j];
+    } else {
+      for (Index j = 0; j < cols; ++j) target[j * step + id[j * id_step] * stride] += value[j];
+    }
   }
+}
 
-  Layout layout_;
-  Scratch<Index> offsets_;
-};
+/// Adds row i of `values` to row ids[i, 0] of `to`, if that is from `first` up to `last`. `buffer` holds a row.
+template <class W>
+void add_rows(const Matrix& values, const Matrix& ids, const Matrix& to, Index first, Index last, W* buffer) {
+  for (Index i = 0; i < values.rows; ++i) {
+    const Index id = id_at(ids, i, 0);
+    if (id < first || id >= last) continue;
+    const Matrix row = as_plain(values.row_range(i, 1), buffer);
+    combine_row<Reduction::Sum>(to.row<W>(id), row.row<W>(0), values.cols);
+  }
+}
+
+}  // namespace indexing_detail
 
 /// `index` has the shape of `out`. So has `in`, except along `axis`.
 inline void gather(std::string_view op, View in, int axis, View index, View out) {
-  const Offsets offsets(op, index, in, axis);
+  using namespace indexing_detail;
+  check_range(op, index, in, axis);
   if (out.size() == 0) return;
+  const Index stride = in.stride(axis), bytes = size_of(in.type);
   const Layout starts{out.shape(), in.layout->strides.with(axis, 0)};
-  const std::array views{out, offsets.view(), View{in.data, in.type, &starts}};
-  const Tiles tiles(views, 4096);
+  const std::array views{out, index, View{in.data, in.type, &starts}};
+  const Tiles tiles(views, 8192);
   const Crew crew(tiles.count(), out.size() / 2);
-  const PerWorker<std::int64_t> buffers(crew, tiles.most_elements());
+  const bool is_direct = in.type == out.type && out.layout->is_row_major();
+  const PerWorker<std::byte> buffers(crew, is_direct ? 0 : tiles.most_elements() * bytes);
   crew.run([&](Index tile, int worker) {
     const Tiles::Place at = tiles.place(tile);
-    const Matrix to = tiles.of(0, at), where = tiles.of(1, at), from = tiles.of(2, at);
-    if (where.col_stride == 0) {
+    const Matrix to = tiles.of(0, at), ids = tiles.of(1, at), from = tiles.of(2, at);
+    if (ids.col_stride == 0) {
       for (Index i = 0; i < at.rows; ++i) {
         Matrix row = from.row_range(i, 1);
-        row.data += *where.row<Index>(i) * size_of(in.type);
-        copy(row, to.row_range(i, 1));
+        row.data += id_at(ids, i, 0) * stride * bytes;
+        if (is_direct && row.has_dense_rows()) std::memcpy(to.at(i, 0), row.data, to_size(at.cols * bytes));
+        else copy(row, to.row_range(i, 1));
       }
       return;
     }
-    with_element(in.type, [&]<class T>(T) {
-      T* const picked = reinterpret_cast<T*>(buffers[worker]);
-      for (Index i = 0; i < at.rows; ++i) {
-        const T* source = from.row<T>(i);
-        const Index* offset = where.row<Index>(i);
-        for (Index j = 0; j < at.cols; ++j)
-          picked[i * at.cols + j] = source[j * from.col_stride + offset[j * where.col_stride]];
-      }
-      copy(Matrix::of(picked, at.rows, at.cols, at.cols), to);
+    const Matrix picked = is_direct ? to : Matrix{buffers[worker], in.type, at.rows, at.cols, at.cols};
+    with_index(index.type, [&]<class I>(I) {
+      (bytes == 1   ? pick<1, I>
+       : bytes == 2 ? pick<2, I>
+       : bytes == 4 ? pick<4, I>
+                    : pick<8, I>)(from, stride, ids, picked);
     });
+    if (!is_direct) copy(picked, to);
   });
 }
 
 /// `index` has the shape of `in`. So has `out`, which holds W, except along `axis`.
 template <Element W>
 void scatter_add(std::string_view op, View in, int axis, View index, View out) {
-  const Offsets offsets(op, index, out, axis);
+  using namespace indexing_detail;
+  check_range(op, index, out, axis);
   if (in.size() == 0) return;
-  // Each task takes a few whole lines along the axis, so no two add to one element, and the order is fixed.
-  const View where = offsets.view();
-  const std::array firsts{out.layout->without(axis), in.layout->without(axis), where.layout->without(axis)};
-  const std::array views{View{out.data, out.type, &firsts[0]}, View{in.data, in.type, &firsts[1]},
-                         View{where.data, where.type, &firsts[2]}};
-  const Index length = in.size(axis), cycles = in.size();
-  const Tiles tiles(views, std::clamp<Index>(firsts[0].shape.product() / threads_for(cycles), 64, 1024));
-  const Crew crew(tiles.count(), cycles);
-  const Index steps = std::max<Index>(4096 / tiles.most_elements(), 1);
-  const PerWorker<W> buffers(crew, steps * tiles.most_elements());
-  crew.run([&](Index tile, int worker) {
-    const Tiles::Place at = tiles.place(tile);
-    const Matrix to = tiles.of(0, at), from = tiles.of(1, at), places = tiles.of(2, at);
-    for (Index i = 0; i < at.rows; ++i) {
-      const Matrix lines{from.at(i, 0), in.type, length, at.cols, in.stride(axis), from.col_stride};
-      W* const target = to.row<W>(i);
-      for (Index first = 0; first < length; first += steps) {
-        const Matrix block = as_plain(lines.row_range(first, std::min(steps, length - first)), buffers[worker]);
-        for (Index step = 0; step < block.rows; ++step) {
-          const W* values = block.row<W>(step);
-          const Index* offset = places.row<Index>(i) + (first + step) * where.stride(axis);
-          if (places.col_stride == 0 && to.col_stride == 1) {
-            combine_row<Reduction::Sum>(target + *offset, values, at.cols);
-          } else {
-            for (Index j = 0; j < at.cols; ++j) target[j * to.col_stride + offset[j * places.col_stride]] += values[j];
-          }
-        }
-      }
+  // A task takes whole lines along the axis, so no two add to one element, and the order is fixed.
+  constexpr Index block = 4096;
+  const Index length = in.size(axis), stride = out.stride(axis), cycles = in.size();
+  const bool is_along = std::abs(stride) < 4, moves_rows = !is_along && index.stride(-1) == 0 && axis != in.rank() - 1;
+  const Index share = std::clamp<Index>(in.size() / length / threads_for(cycles), 64, block);
+  const LineBatches lines(std::array{out, in, index}, axis, is_along ? block / length : moves_rows ? block : share);
+  // Whole rows are better shared out by their targets than cut into pieces.
+  const Matrix shape = lines.of(0, 0);
+  const bool by_rows = moves_rows && shape.row_stride == 1 && lines.of(2, 0).row_stride == 0;
+  const Chunks owners =
+      Chunks::balanced(shape.cols, ceil_div(shape.cols, by_rows && shape.rows >= 64 ? threads_for(cycles) : 1));
+  const Crew crew(lines.batches() * owners.count(), cycles);
+  const PerWorker<W> buffers(crew, std::min(block, in.size()));
+  crew.run([&](Index task, int worker) {
+    const Index batch = task / owners.count(), owner = task % owners.count();
+    Matrix to = lines.of(0, batch);
+    const Matrix from = lines.of(1, batch), ids = lines.of(2, batch);
+    if (by_rows)
+      return add_rows(from.transposed(), ids.transposed(), to.transposed(), owners.begin(owner), owners.end(owner),
+                      buffers[worker]);
+    to.col_stride = 0;
+    for (Index first = 0, steps = block / to.rows; first < length; first += steps) {
+      const auto part = [&](const Matrix& whole) {
+        const Matrix some = whole.col_range(first, std::min(steps, length - first));
+        return is_along ? some : some.transposed();
+      };
+      with_index(index.type, [&]<class I>(I) {
+        add_each<W, I>(as_plain(part(from), buffers[worker]), part(ids), part(to), stride);
+      });
     }
   });
 }

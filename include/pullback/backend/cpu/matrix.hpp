@@ -50,11 +50,19 @@ struct Matrix {
   /// Whether the elements of each row are next to each other.
   bool has_dense_rows() const { return (col_stride == 1 || cols == 1) && col_ids == nullptr; }
 
+  /// Whether each row also ends where the next begins.
+  bool is_contiguous() const {
+    return col_stride == 1 && row_stride == cols && row_ids == nullptr && col_ids == nullptr;
+  }
+
+  /// A contiguous matrix with each `count` rows joined into one. Rows that are left over are dropped.
+  Matrix joining_rows(Index count) const { return {data, type, rows / count, cols * count, cols * count}; }
+
   /// Whether this is a plain row-major matrix of `wanted`, apart from its row stride.
   bool is_plain(DType wanted) const { return type == wanted && has_dense_rows() && row_ids == nullptr; }
 };
 
-/// Converts as C++ does, except that a float outside an integer type saturates, and NaN becomes 0.
+/// Converts as C++ does, except that a value outside an integer type saturates, and NaN becomes 0.
 template <Element To, Element From>
 To convert(From x) {
   if constexpr (Integer<To> && std::same_as<From, double>) {
@@ -91,10 +99,33 @@ PULLBACK_NOINLINE void comb_rows(const Matrix& from, const Matrix& to) {
 }
 #endif
 
+/// Compilers vectorise loops over plain integers, but not over bool or the 16-bit classes.
+template <Element T>
+using Bits = std::conditional_t<std::same_as<T, bool>, std::uint8_t, std::conditional_t<Narrow<T>, std::uint16_t, T>>;
+
+/// One row. `from_step` and `to_step` may be constants, which lets the loop be vectorised.
+template <Element From, Element To, class FromStep, class ToStep>
+PULLBACK_INLINE void copy_row(const From* from, FromStep from_step, To* to, ToStep to_step, Index count) {
+  const auto* source = reinterpret_cast<const Bits<From>*>(from);
+  auto* target = reinterpret_cast<Bits<To>*>(to);
+  for (Index j = 0; j < count; ++j) {
+    const Bits<From> bits = source[j * from_step];
+    if constexpr (std::same_as<From, To>) target[j * to_step] = bits;
+    else if constexpr (std::same_as<From, bool> && !Narrow<To>) target[j * to_step] = static_cast<To>(bits);
+    else if constexpr (std::same_as<To, bool>) target[j * to_step] = convert<To>(from[j * from_step]);
+    else to[j * to_step] = convert<To>(from[j * from_step]);
+  }
+}
+
+template <Index Step>
+inline constexpr std::integral_constant<Index, Step> fixed_step;
+
 /// Row by row. Neither side has column ids.
 template <Element From, Element To>
 void copy_rows(const Matrix& from, const Matrix& to) {
   constexpr bool in_packs = Real<From> && std::same_as<Work<From>, Work<To>>;
+  // Flipped rows get a loop of their own, for the types that they usually have.
+  constexpr bool is_common = in_packs && sizeof(From) <= 4 && (std::same_as<From, To> || std::same_as<To, float>);
   const Index cols = to.cols, from_step = from.col_stride, to_step = to.col_stride;
 #ifdef PULLBACK_HAS_COMB
   if constexpr (in_packs && std::same_as<Work<To>, float>) {
@@ -106,21 +137,27 @@ void copy_rows(const Matrix& from, const Matrix& to) {
   for (Index i = 0; i < to.rows; ++i) {
     const From* source = from.row<From>(i);
     To* target = to.row<To>(i);
+    if constexpr (is_common) {
+      if (to_step == 1 && from_step == -1) {
+        copy_row(source, fixed_step<-1>, target, fixed_step<1>, cols);
+        continue;
+      }
+    }
     if (to_step != 1 || (from_step != 1 && from_step != 0)) {
-      for (Index j = 0; j < cols; ++j) target[j * to_step] = convert<To>(source[j * from_step]);
+      copy_row(source, from_step, target, to_step, cols);
     } else if (from_step == 0) {
       if constexpr (Wide<To>) {
         const Pack<To> value = convert<To>(*source);
         for (Index j = 0; j < cols; j += lanes<To>) store(target + j, value, cols - j);
       } else {
-        std::fill_n(target, cols, convert<To>(*source));
+        std::fill_n(reinterpret_cast<Bits<To>*>(target), cols, __builtin_bit_cast(Bits<To>, convert<To>(*source)));
       }
     } else if constexpr (std::same_as<From, To> && !Wide<To>) {
       std::memmove(target, source, to_size(cols) * sizeof(To));
     } else if constexpr (in_packs) {
       for (Index j = 0; j < cols; j += lanes<Work<To>>) store(target + j, load(source + j, cols - j), cols - j);
     } else {
-      for (Index j = 0; j < cols; ++j) target[j] = convert<To>(source[j]);
+      copy_row(source, fixed_step<1>, target, fixed_step<1>, cols);
     }
   }
 }
@@ -132,7 +169,8 @@ inline CopyRows row_copier(DType from, DType to) {
   return with_element(from, [to]<class From>(From) {
     return with_element(to, []<class To>(To) -> CopyRows {
       constexpr auto has = []<class T>(T) { return std::same_as<From, T> || std::same_as<To, T>; };
-      if constexpr (std::same_as<From, To> || has(double{}) || (has(float{}) && !Integer<From> && !Integer<To>))
+      if constexpr (std::same_as<From, To> || has(double{}) || (has(float{}) && !Integer<From> && !Integer<To>) ||
+                    (std::same_as<To, Index> && !Real<From>))
         return copy_rows<From, To>;
       return nullptr;
     });
@@ -176,11 +214,13 @@ template <Wide W>
 PULLBACK_NOINLINE void copy_through(const Matrix& from, const Matrix& to, bool across) {
   constexpr Index side = 256 / sizeof(W);
   alignas(64) std::array<W, side * side> buffer;
-  for (Index i = 0; i < to.rows; i += side) {
-    for (Index j = 0; j < to.cols; j += side) {
-      const Index rows = std::min(side, to.rows - i), cols = std::min(side, to.cols - j);
-      const Matrix block = across ? Matrix::of(buffer.data(), cols, rows, side).transposed()
-                                  : Matrix::of(buffer.data(), rows, cols, side);
+  // Squares, or longer blocks where the matrix is thin.
+  const Index width = std::min(to.cols, side * side / std::min(side, to.rows)), height = side * side / width;
+  for (Index i = 0; i < to.rows; i += height) {
+    for (Index j = 0; j < to.cols; j += width) {
+      const Index rows = std::min(height, to.rows - i), cols = std::min(width, to.cols - j);
+      const Matrix block = across ? Matrix::of(buffer.data(), cols, rows, rows).transposed()
+                                  : Matrix::of(buffer.data(), rows, cols, cols);
       copy(from.row_range(i, rows).col_range(j, cols), block);
       copy(block, to.row_range(i, rows).col_range(j, cols));
     }
@@ -202,6 +242,9 @@ inline void copy(const Matrix& from, const Matrix& to) {
     return rank(a) > rank(b);
   };
   if (is_better(to_t, to)) return copy(from_t, to_t);
+
+  if (to.rows > 1 && from.is_contiguous() && to.is_contiguous())
+    return copy(from.joining_rows(to.rows), to.joining_rows(to.rows));
 
   const CopyRows copier = row_copier(from.type, to.type);
   const bool is_crossed = to.col_stride == 1 && from_t.has_dense_rows() && !from.has_dense_rows() &&

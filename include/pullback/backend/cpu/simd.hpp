@@ -371,12 +371,68 @@ Pack<W> swap_neighbours(Pack<W> x) {
   }(std::make_integer_sequence<int, lanes<W>>{});
 }
 
-/// 2^n for the integer n, from -126 to 127, that lies in the low bits of `shifted` = n + 127 + 1.5 * 2^23.
-inline Pack<float> power_of_two(Pack<float> shifted) {
-  using Bits = packets::unpacket_traits<Packet<float>>::integer_packet;
-  const auto exponent = packets::plogical_shift_left<23>(packets::preinterpret<Bits>(shifted.v));
-  return Pack<float>::of(packets::preinterpret<Packet<float>>(exponent));
+/// A register of unsigned integers as wide as W, with the compiler's operators.
+template <Wide W>
+struct WordsType {
+  using Word = std::conditional_t<std::same_as<W, float>, std::uint32_t, std::uint64_t>;
+  typedef Word Type
+      __attribute__((vector_size(sizeof(Packet<W>))));  // NOLINT(modernize-use-using): GCC needs this form
+};
+template <Wide W>
+using Words = typename WordsType<W>::Type;
+
+template <Wide W>
+Words<W> bits_of(Pack<W> x) {
+  return __builtin_bit_cast(Words<W>, x.v);
 }
+template <Wide W>
+Pack<W> from_bits(Words<W> bits) {
+  return Pack<W>::of(__builtin_bit_cast(Packet<W>, bits));
+}
+
+/// Adding this rounds a small number to an integer n, and leaves n plus the exponent's bias in the low bits.
+template <Wide W>
+inline constexpr W exponent_shift = std::same_as<W, float> ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+
+/// 2^n for `shifted` = n + exponent_shift, where that is a normal number; and 0 for the n just below those.
+template <Wide W>
+Pack<W> power_of_two(Pack<W> shifted) {
+  return from_bits<W>(bits_of(shifted) << (std::numeric_limits<W>::digits - 1));
+}
+
+/// x 2^n, for an integer n from -252 to 254.
+inline Pack<float> ldexp(Pack<float> x, Pack<float> n) {
+#if defined(EIGEN_VECTORIZE_AVX512)
+  return Pack<float>::of(_mm512_scalef_ps(x.v, n.v));
+#else
+  constexpr float shift = exponent_shift<float>;
+  const Pack<float> first_half = fma(n, 0.5, shift);
+  return x * power_of_two(first_half) * power_of_two(n - (first_half - shift) + shift);
+#endif
+}
+
+/// The lower or the upper half of the lanes, as doubles.
+template <int Half>
+Pack<double> widen_half(Pack<float> x) {
+  typedef double Both __attribute__((vector_size(2 * sizeof(x))));  // NOLINT(modernize-use-using)
+  const Both both = __builtin_convertvector(x.v, Both);
+  return [&both]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Pack<double>::of(__builtin_shufflevector(both, both, (Lane + Half * lanes<double>)...));
+  }(std::make_integer_sequence<int, lanes<double>>{});
+}
+
+inline Pack<float> narrow_halves(Pack<double> lower, Pack<double> upper) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Pack<float>::of(__builtin_convertvector(__builtin_shufflevector(lower.v, upper.v, Lane...), Packet<float>));
+  }(std::make_integer_sequence<int, lanes<float>>{});
+}
+
+/// Whether `fma` rounds only once.
+#if defined(EIGEN_VECTORIZE_FMA) || defined(__aarch64__)
+inline constexpr bool has_fma = true;
+#else
+inline constexpr bool has_fma = false;
+#endif
 
 /// The correctly rounded root. Eigen 3.4 approximates it, and gives NaN for infinity.
 template <Wide W>
@@ -395,14 +451,7 @@ Pack<W> sqrt(Pack<W> x) {
 // Eigen's own functions, for simd_maths.hpp to build on.
 namespace eigen {
 inline Pack<double> exp(Pack<double> x) { return Pack<double>::of(packets::pexp(x.v)); }
-template <Wide W>
-Pack<W> log(Pack<W> x) {
-  return Pack<W>::of(packets::plog(x.v));
-}
-template <Wide W>
-Pack<W> log2(Pack<W> x) {
-  return Pack<W>::of(packets::plog2(x.v));
-}
+inline Pack<double> log(Pack<double> x) { return Pack<double>::of(packets::plog(x.v)); }
 inline Pack<float> sin(Pack<float> x) { return Pack<float>::of(packets::psin(x.v)); }
 inline Pack<float> cos(Pack<float> x) { return Pack<float>::of(packets::pcos(x.v)); }
 }  // namespace eigen

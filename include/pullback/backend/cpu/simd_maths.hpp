@@ -27,28 +27,31 @@ Pack<W> each_lane(F f, Pack<W> first, Rest... rest) {
 
 namespace simd_detail {
 
-/// c0 + c1 x + c2 x^2 + ...
-template <class... Rest>
-PULLBACK_INLINE Pack<float> polynomial([[maybe_unused]] Pack<float> x, float c0, Rest... rest) {
-  if constexpr (sizeof...(Rest) == 0) return c0;
-  else return fma(polynomial(x, rest...), x, c0);
+/// c0 + c2 s + c4 s^2 + ...
+template <class W, class... Rest>
+PULLBACK_INLINE Pack<W> every_other_term([[maybe_unused]] Pack<W> s, W c0, [[maybe_unused]] Rest... rest) {
+  if constexpr (sizeof...(Rest) < 2) return c0;
+  else return fma([s](W /*skipped*/, auto... others) { return every_other_term(s, others...); }(rest...), s, c0);
+}
+
+/// c0 + c1 x + c2 x^2 + ... The even and the odd terms run side by side, which halves the wait.
+template <class W, class... Rest>
+PULLBACK_INLINE Pack<W> polynomial(Pack<W> x, W c0, W c1, Rest... rest) {
+  const Pack<W> s = x * x;
+  return fma(every_other_term(s, c1, rest...), x, every_other_term(s, c0, c1, rest...));
 }
 
 /// `f` on doubles, rounded once: for the functions whose exact cases, such as 3^2, must come out exact.
-template <class F>
-PULLBACK_INLINE Pack<float> in_double(F f, Pack<float> a, Pack<float> b) {
-  constexpr std::size_t count = lanes<float>;
-  std::array<float, 2 * count> narrow;
-  std::array<double, 2 * count> wide;
-  store(narrow.data(), a), store(narrow.data() + count, b);
-  std::copy(narrow.begin(), narrow.end(), wide.begin());
-  for (double* x = wide.data(); x < wide.data() + count; x += lanes<double>) store(x, f(load(x), load(x + count)));
-  for (std::size_t i = 0; i < count; ++i) narrow[i] = static_cast<float>(wide[i]);
-  return load(narrow.data());
+template <class F, std::same_as<Pack<float>>... Packs>
+PULLBACK_INLINE Pack<float> in_double(F f, Packs... arguments) {
+  static_assert(lanes<float> == 2 * lanes<double>);
+  return narrow_halves(f(widen_half<0>(arguments)...), f(widen_half<1>(arguments)...));
 }
 
-/// Adding this rounds a small float to an integer n, and leaves n + 127 in the low bits, as `power_of_two` takes it.
-inline constexpr float exponent_shift = 0x1.8p23F + 127;
+/// The nearest integer to a small product.
+PULLBACK_INLINE Pack<float> nearest(Pack<float> x, float factor) {
+  return fma(x, factor, exponent_shift<float>) - exponent_shift<float>;
+}
 
 /// x - n ln 2, with ln 2 in two parts, the first so short that its product with n is exact.
 PULLBACK_INLINE Pack<float> remainder_of_ln2(Pack<float> x, Pack<float> n) {
@@ -57,13 +60,47 @@ PULLBACK_INLINE Pack<float> remainder_of_ln2(Pack<float> x, Pack<float> n) {
 
 /// A minimax fit on |r| <= ln 2 / 2, with a relative error of 3e-9.
 PULLBACK_INLINE Pack<float> exp_near_zero(Pack<float> r) {
-  return polynomial(r, 1.0F, 1.0F, 0.499999934F, 0.166665201F, 0.0416683942F, 0.00836878042F, 0.00138144668F);
+  const Pack<float> p = fma(fma(fma(r, 0.00138144668F, 0.00836878042F), r, 0.0416683942F), r, 0.166665201F);
+  return fma(fma(fma(p, r, 0.499999934F), r, 1), r, 1);
 }
 
-/// x 2^n for `shifted` = n + exponent_shift. n runs from -151 to 129, so 2^n takes two factors.
-PULLBACK_INLINE Pack<float> times_power_of_two(Pack<float> x, Pack<float> shifted) {
-  const Pack<float> first_half = fma(shifted - exponent_shift, 0.5, exponent_shift);
-  return x * power_of_two(first_half) * power_of_two(shifted - (first_half - exponent_shift));
+/// x = 2^exponent (1 + fraction), with 1 + fraction from sqrt(1/2) to sqrt(2). Where the logarithm of x is not finite,
+/// the exponent is that logarithm.
+struct Decomposed {
+  Pack<float> exponent, fraction;
+
+  explicit Decomposed(Pack<float> x) {
+    constexpr std::uint32_t one = 0x3f800000, root_half = 0x3f3504f3, mantissa = 0x007fffff;
+    const Mask<float> tiny = x < std::numeric_limits<float>::min();
+    const Words<float> bits = bits_of(select(tiny, x * 0x1p24, x)) + (one - root_half);
+    fraction = from_bits<float>((bits & mantissa) + root_half) - 1;
+    exponent =
+        from_bits<float>(bits >> 23 | bits_of(Pack<float>(0x1p23))) - select(tiny, 0x1p23 + 127 + 24, 0x1p23 + 127);
+    exponent = select(x > 0, select(x < infinity<float>, exponent, x), select(x == 0, -infinity<float>, NAN));
+  }
+
+  /// log(1 + fraction), by a minimax fit with a relative error of 4e-9.
+  Pack<float> log_of_rest() const {
+    const Pack<float> p = polynomial(fraction, -0.499999881F, 0.333333254F, -0.250016004F, 0.200019985F, -0.166087568F,
+                                     0.141812652F, -0.13244839F, 0.129081726F, -0.0762190744F);
+    return fma(fraction * fraction, p, fraction);
+  }
+};
+
+/// The base-2 logarithm of a decomposed float to 1e-12, by the series of 2 atanh(s).
+PULLBACK_INLINE Pack<double> precise_log2(Pack<double> exponent, Pack<double> fraction) {
+  const Pack<double> s = fraction / (fraction + 2);
+  return fma(s * (2 * std::numbers::log2e),
+             polynomial(s * s, 1.0, 1 / 3.0, 1 / 5.0, 1 / 7.0, 1 / 9.0, 1 / 11.0, 1 / 13.0), exponent);
+}
+
+/// 2^x to 1e-11 over the range of float, by Taylor's series.
+PULLBACK_INLINE Pack<double> precise_exp2(Pack<double> x) {
+  x = min(max(x, -160), 160);
+  const Pack<double> shifted = x + exponent_shift<double>,
+                     r = (x - (shifted - exponent_shift<double>)) * std::numbers::ln2;
+  return power_of_two(shifted) * polynomial(r, 1.0, 1.0, 1 / 2.0, 1 / 6.0, 1 / 24.0, 1 / 120.0, 1 / 720.0, 1 / 5040.0,
+                                            1 / 40320.0, 1 / 362880.0);
 }
 
 }  // namespace simd_detail
@@ -71,8 +108,8 @@ PULLBACK_INLINE Pack<float> times_power_of_two(Pack<float> x, Pack<float> shifte
 inline Pack<float> exp(Pack<float> x) {
   using namespace simd_detail;
   x = min(max(x, -104), 89);  // beyond these the result is 0 and infinity
-  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift);
-  return times_power_of_two(exp_near_zero(remainder_of_ln2(x, shifted - exponent_shift)), shifted);
+  const Pack<float> n = nearest(x, std::numbers::log2e_v<float>);
+  return ldexp(exp_near_zero(remainder_of_ln2(x, n)), n);
 }
 
 inline Pack<double> exp(Pack<double> x) {
@@ -86,22 +123,22 @@ inline Pack<double> exp(Pack<double> x) {
 inline Pack<float> exp_nonpositive(Pack<float> x) {
   using namespace simd_detail;
   x = max(x, -88);  // n is then -127 at least, whose power of two has no bits set
-  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift);
-  return exp_near_zero(remainder_of_ln2(x, shifted - exponent_shift)) * power_of_two(shifted);
+  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift<float>);
+  return exp_near_zero(remainder_of_ln2(x, shifted - exponent_shift<float>)) * power_of_two(shifted);
 }
 inline Pack<double> exp_nonpositive(Pack<double> x) { return exp(x); }
 
 inline Pack<float> exp2(Pack<float> x) {
   using namespace simd_detail;
   x = min(max(x, -151), 129);
-  const Pack<float> shifted = x + exponent_shift;
-  return times_power_of_two(exp_near_zero((x - (shifted - exponent_shift)) * std::numbers::ln2), shifted);
+  const Pack<float> n = nearest(x, 1);
+  return ldexp(exp_near_zero((x - n) * std::numbers::ln2), n);
 }
 
 inline Pack<float> expm1(Pack<float> x) {
   using namespace simd_detail;
   x = min(max(x, -20), 89);  // beyond these the result is -1 and infinity
-  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift), n = shifted - exponent_shift;
+  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift<float>), n = shifted - exponent_shift<float>;
   const Pack<float> r = remainder_of_ln2(x, n);
   // A minimax fit of e^r - 1, with a relative error of 1.4e-8.
   const Pack<float> p =
@@ -110,35 +147,45 @@ inline Pack<float> expm1(Pack<float> x) {
   return copysign(select(n == 0, p, 2 * fma(half_power, p, half_power - 0.5)), x);
 }
 
-// Eigen treats a subnormal as the smallest normal number.
-template <Wide W>
-Pack<W> log(Pack<W> x) {
-  const Mask<W> tiny = x < std::numeric_limits<W>::min();
+inline Pack<float> log(Pack<float> x) {
+  const simd_detail::Decomposed parts(x);
+  // ln 2 in two parts, the first so short that its product with the exponent is exact.
+  return fma(parts.exponent, 0.693145752F, fma(parts.exponent, 1.42860677e-6F, parts.log_of_rest()));
+}
+
+inline Pack<double> log(Pack<double> x) {
+  const Mask<double> tiny = x < std::numeric_limits<double>::min();  // which Eigen takes for the least normal number
   return eigen::log(select(tiny, x * 0x1p64, x)) - select(tiny, 64 * std::numbers::ln2, 0);
 }
-template <Wide W>
-Pack<W> log2(Pack<W> x) {
-  const Mask<W> tiny = x < std::numeric_limits<W>::min();
-  return eigen::log2(select(tiny, x * 0x1p64, x)) - select(tiny, 64, 0);
+
+inline Pack<float> log2(Pack<float> x) {
+  const simd_detail::Decomposed parts(x);
+  return fma(parts.log_of_rest(), std::numbers::log2e, parts.exponent);
 }
 
 inline Pack<float> log10(Pack<float> x) {
-  return simd_detail::in_double(
-      [](Pack<double> a, Pack<double> /*unused*/) { return eigen::log(a) * std::numbers::log10e; }, x, x);
+  using namespace simd_detail;
+  const Decomposed parts(x);
+  const auto precise = [](Pack<double> e, Pack<double> f) {
+    return precise_log2(e, f) * (std::numbers::ln2 * std::numbers::log10e);
+  };
+  return in_double(precise, parts.exponent, parts.fraction);
 }
 
 inline Pack<float> log1p(Pack<float> x) {
   // What 1 + x loses to rounding comes back through the slope of the logarithm.
   const Pack<float> u = 1 + x;
-  return copysign(eigen::log(u) + select(u > 0 && u < 0x1p24, (x - (u - 1)) / u, 0), x);
+  return copysign(log(u) + select(u > 0 && u < 0x1p24, (x - (u - 1)) / u, 0), x);
 }
 
 /// With the special cases of std::pow.
 PULLBACK_NOINLINE PULLBACK_FLATTEN inline Pack<float> pow(Pack<float> x, Pack<float> y) {
-  const auto positive = [](Pack<double> a, Pack<double> b) {
-    return eigen::exp(min(max(b * eigen::log(a), -110), 110));
+  using namespace simd_detail;
+  const Decomposed parts(abs(x));
+  const auto precise = [](Pack<double> e, Pack<double> f, Pack<double> power) {
+    return precise_exp2(power * precise_log2(e, f));
   };
-  const Pack<float> size = select(abs(x) == 1 && y == y, 1, simd_detail::in_double(positive, abs(x), y));
+  const Pack<float> size = select(abs(x) == 1 && y == y, 1, in_double(precise, parts.exponent, parts.fraction, y));
   const Mask<float> is_whole = nearbyint(y) == y, is_odd = is_whole && 2 * nearbyint(y * 0.5) != y;
   const Pack<float> result =
       select(is_odd, copysign(size, x), select(x < 0 && x > -infinity<float> && !is_whole, NAN, size));
@@ -197,14 +244,15 @@ inline Pack<float> atanh(Pack<float> x) { return copysign(0.5 * log1p(2 * abs(x)
 
 inline Pack<float> erfc(Pack<float> x) {
   // erfc(a) e^(a^2) (a + 2) is nearly constant: a minimax fit in q, up to where erfc underflows, with a relative error
-  // of 2.1e-8.
-  const Pack<float> a = min(abs(x), 10.1), t = 1 / (a + 2), q = a * t;
+  // of 2.3e-8.
+  const Pack<float> a = min(abs(x), 10.1), t = 1 / (a + 2), q = (a - 2) * t;
   const Pack<float> scaled =
-      t * simd_detail::polynomial(q, 2.0F, -2.51351142F, 0.972756207F, 0.426324785F, -0.21788758F, -0.113232829F,
-                                  -0.165398628F, 0.221636176F, -0.0209781546F, -0.0255796369F);
-  // Rounding a^2 would cost up to 50 ulps. `high` has so few bits that its square is exact, which recovers the error.
-  const Pack<float> high = (a + 0x1p15) - 0x1p15, error = fma(a - high, a + high, fma(high, high, -(x * x)));
-  const Pack<float> tail = fma(-max(error, -1), scaled, scaled) * exp(-(x * x));
+      t * simd_detail::polynomial(q, 1.02158272F, -0.68716085F, 0.279471397F, -0.0364367962F, -0.0215023439F,
+                                  0.00643844763F, 0.0030426071F, -0.000730553409F, -0.000529682497F, -4.55031368e-05F);
+  // Rounding a^2 would cost up to 50 ulps, so the error is recovered: by one rounding, or by a short `high` part.
+  const Pack<float> high = (a + 0x1p15) - 0x1p15;
+  const Pack<float> error = has_fma ? fma(a, a, -(a * a)) : (a - high) * (a + high) + (high * high - a * a);
+  const Pack<float> tail = fma(-error, scaled, scaled) * exp(-(x * x));
   return select(x < 0, 2 - tail, tail);
 }
 
@@ -233,6 +281,7 @@ Pack<W> trunc(Pack<W> x) {
   }
 PULLBACK_BY_LANE(exp2)
 PULLBACK_BY_LANE(expm1)
+PULLBACK_BY_LANE(log2)
 PULLBACK_BY_LANE(log10)
 PULLBACK_BY_LANE(log1p)
 PULLBACK_BY_LANE(pow)

@@ -1,48 +1,138 @@
 // Sorting along an axis, and grouping rows by id.
 #pragma once
 
+#include <bit>
 #include <numeric>
 #include <pullback/backend/cpu/tiles.hpp>
 #include <pullback/core/backend.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
 
-/// Writes the positions of the first `kept` of `count` values in sorted order. `order` has room for `count`.
+namespace sort_detail {
+
 template <Element W>
-void sort_row(const W* values, Index count, Index kept, bool descending, std::int32_t* order) {
-  const auto is_less = [](W a, W b) { return a < b || (b != b && a == a); };  // NaN is the greatest
-  const auto precedes = [&](std::int32_t i, std::int32_t j) {
-    const W a = values[descending ? j : i], b = values[descending ? i : j];
-    return is_less(a, b) || (i < j && !is_less(b, a));
-  };
-  constexpr Index few = 16;
-  if (kept > few) {
-    std::iota(order, order + count, 0);
-    std::nth_element(order, order + kept - 1, order + count, precedes);
-    std::sort(order, order + kept - 1, precedes);
-    return;
-  }
-  for (std::int32_t i = 0; i < count; ++i) {
-    Index place = std::min<Index>(i, kept);
-    for (; place > 0 && precedes(i, order[place - 1]); --place) order[place] = order[place - 1];
-    order[place] = i;
+using Key = std::conditional_t<sizeof(W) == 8, std::uint64_t, std::uint32_t>;
+
+/// An unsigned integer in the same order as the value, with both zeros equal and NaN the greatest.
+template <Element W>
+Key<W> key_of(W value) {
+  using K = Key<W>;
+  constexpr int top = std::numeric_limits<K>::digits - 1;
+  if constexpr (Wide<W>) {
+    const auto bits = std::bit_cast<K>(value + W{0});
+    return value != value ? ~K{0} : bits ^ (K{1} << top | (K{0} - (bits >> top)));
+  } else {
+    return static_cast<K>(value) ^ K { 1 } << top;
   }
 }
 
+/// Keys, the positions that they came from, and as much room again for each.
+template <class K>
+struct Entries {
+  K *keys, *spare_keys;
+  std::int32_t *places, *spare_places;
+
+  void swap_with_spares() { std::swap(keys, spare_keys), std::swap(places, spare_places); }
+
+  /// A stable sort, with no branch that depends on the keys' order.
+  void sort(Index count) {
+    constexpr Index few = 96 * 4 / sizeof(K);  // up to here, comparing all pairs in vectors is quicker
+    if (count <= few) return sort_by_counting_lesser(static_cast<K>(count));
+    std::array<std::array<std::uint32_t, 256>, sizeof(K)> starts{};
+    const auto digit = [](K key, std::size_t place) { return static_cast<std::uint8_t>(key >> 8 * place); };
+    for (Index i = 0; i < count; ++i) {
+      PULLBACK_UNROLL
+      for (std::size_t place = 0; place < sizeof(K); ++place) ++starts[place][digit(keys[i], place)];
+    }
+    for (std::size_t place = 0; place < sizeof(K); ++place) {
+      auto& next = starts[place];
+      if (next[digit(keys[0], place)] == count) continue;
+      std::exclusive_scan(next.begin(), next.end(), next.begin(), 0U);
+      for (Index i = 0; i < count; ++i) {
+        const K key = keys[i];
+        const std::uint32_t target = next[digit(key, place)]++;
+        spare_keys[target] = key, spare_places[target] = places[i];
+      }
+      swap_with_spares();
+    }
+  }
+
+  /// Keeps, in order, a few entries that include the `kept` least, and returns how many. Of the least keys of several
+  /// interleaved groups, the `kept`-th is no less than any that is wanted.
+  Index shortlist(Index count, Index kept) {
+    const Index groups = round_up(2 * kept, run);
+    if (count < 2 * groups) return std::iota(places, places + count, 0), count;
+    K* const least = spare_keys;
+    std::copy_n(keys, groups, least);
+    for (Index first = groups; first < count; first += groups) {
+      const K* const next = keys + std::min(first, count - groups);
+      const Index fresh = first - (next - keys);  // the last step overlaps the one before
+      for (Index j = 0; j < groups; ++j) least[j] = std::min(least[j], j < fresh ? ~K{0} : next[j]);
+    }
+    if (kept > 1) std::nth_element(least, least + kept - 1, least + groups);
+    const K bound = kept > 1 ? least[kept - 1] : *std::min_element(least, least + groups);
+    Index found = 0;
+    for (Index first = 0; first < count; first += run) {
+      const Index last = std::min(first + run, count);
+      if (last == first + run && !has_at_most(keys + first, bound)) continue;
+      for (Index i = first; i < last; ++i) {
+        const K key = keys[i];
+        keys[found] = key, places[found] = static_cast<std::int32_t>(i);
+        found += key <= bound ? 1 : 0;
+      }
+    }
+    return found;
+  }
+
+ private:
+  static constexpr Index run = 16;
+
+  static bool has_at_most(const K* some, K bound) {
+    using Run = Words<std::conditional_t<sizeof(K) == 8, double, float>>;
+    Run hits{};
+    for (std::size_t j = 0; j < run; j += sizeof(Run) / sizeof(K)) {
+      Run part;
+      std::memcpy(&part, some + j, sizeof(part));
+      hits |= __builtin_bit_cast(Run, part <= bound);
+    }
+    const Pack<float> flags = from_bits<float>(__builtin_bit_cast(Words<float>, hits));
+    return any_lane(flags != flags);  // all ones is a NaN
+  }
+
+  void sort_by_counting_lesser(K count) {
+    for (K i = 0; i < count; ++i) {
+      const K key = keys[i];
+      K rank = 0;
+      for (K j = 0; j < count; ++j) rank += K{keys[j] < key} + (K{keys[j] == key} & K{j < i});
+      spare_places[rank] = places[i];
+    }
+    swap_with_spares();
+  }
+};
+
+}  // namespace sort_detail
+
 template <Element W>
 void argsort(View in, int axis, bool descending, View out) {
+  using K = sort_detail::Key<W>;
   if (out.size() == 0) return;
-  const Rows values(in, axis), positions(out, axis);
-  const Chunks chunks = Chunks::balanced(values.count(), 2048 / values.width());
-  const Crew crew(chunks.count(), 8 * in.size());
-  const PerWorker<W> buffers(crew, values.width());
-  const PerWorker<std::int32_t> orders(crew, values.width());
-  crew.run([&](Index chunk, int worker) {
-    for (Index i = chunks.begin(chunk); i < chunks.end(chunk); ++i) {
-      sort_row(values.read(i, buffers[worker]), values.width(), positions.width(), descending, orders[worker]);
-      std::int32_t* target = positions.target(i, orders[worker]);
-      if (target != orders[worker]) std::copy_n(orders[worker], positions.width(), target);
-      positions.write(i, target);
+  const Index width = in.size(axis), kept = out.size(axis);
+  // Lines that lie side by side in memory are read sixteen at a time, to use whole cache lines.
+  const LineBatches lines(std::array{in, out}, axis,
+                          std::max<Index>(4096 / width, std::abs(in.stride(axis)) > 8 ? 16 : 1));
+  const Crew crew(lines.batches(), in.size() * (4 * kept > width ? 16 : 1));
+  const PerWorker<W> buffers(crew, lines.most_per_batch() * width);
+  const PerWorker<K> keys(crew, 2 * width);
+  const PerWorker<std::int32_t> places(crew, 2 * width);
+  crew.run([&, width, kept](Index batch, int worker) {
+    const Matrix values = as_plain(lines.of(0, batch), buffers[worker]), to = lines.of(1, batch);
+    const K reversal = descending ? ~K{0} : 0;
+    for (Index i = 0; i < values.rows; ++i) {
+      sort_detail::Entries<K> entries{keys[worker], keys[worker] + width, places[worker], places[worker] + width};
+      std::transform(values.row<W>(i), values.row<W>(i) + width, entries.keys,
+                     [reversal](W x) { return sort_detail::key_of(x) ^ reversal; });
+      entries.sort(entries.shortlist(width, kept));
+      for (Index j = 0; j < kept; ++j) to.row<std::int32_t>(i)[j * to.col_stride] = entries.places[j];
     }
   });
 }

@@ -111,6 +111,47 @@ class Tiles {
   Chunks rows_{}, cols_{};
 };
 
+/// Views that agree in shape except along one axis, as batches of neighbouring lines along it. None is empty.
+template <std::size_t Count>
+class LineBatches {
+ public:
+  LineBatches(const std::array<View, Count>& views, int axis, Index most_per_batch)
+      : views_(views), axis_(axis), space_(starts()), batches_(Chunks::balanced(space_.shape()[-1], most_per_batch)) {}
+  LineBatches(const LineBatches&) = delete;
+  LineBatches& operator=(const LineBatches&) = delete;
+
+  Index batches() const { return space_.planes() * space_.shape()[-2] * batches_.count(); }
+  Index most_per_batch() const { return batches_.size(0); }
+
+  /// A batch of one view, with a line in each row.
+  Matrix of(std::size_t view, Index batch) const {
+    const Index run = batch % batches_.count(), row = batch / batches_.count(), rows = space_.shape()[-2];
+    const Matrix plane = space_.plane(view, row / rows);
+    return {plane.at(row % rows, batches_.begin(run)),
+            plane.type,
+            batches_.size(run),
+            views_[view].size(axis_),
+            plane.col_stride,
+            views_[view].stride(axis_)};
+  }
+
+ private:
+  std::span<const View> starts() {
+    for (std::size_t i = 0; i < Count; ++i) {
+      layouts_[i] = views_[i].layout->without(axis_);
+      starts_[i] = {views_[i].data, views_[i].type, &layouts_[i]};
+    }
+    return starts_;
+  }
+
+  std::array<View, Count> views_;
+  int axis_;
+  std::array<Layout, Count> layouts_;
+  std::array<View, Count> starts_;
+  Space space_;
+  Chunks batches_;
+};
+
 /// A view as a list of rows along one axis, in row-major order of the others.
 class Rows {
  public:
