@@ -1,4 +1,5 @@
 #include <pullback/nn/attention.hpp>
+#include <pullback/transforms/checkpoint.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::attention_layer {
@@ -75,6 +76,22 @@ TEST_CASE("a cache can be branched, cut back and reordered, and a failed call le
   cache.truncate(7);
   cache.reorder(pb::Tensor<int>::from({2}, {1, 0}));
   CHECK(close(layer(pb::flip(last, 0), {.cache = &cache}), pb::flip(expected, 0), 1e-12));
+}
+
+TEST_CASE("a checkpoint may use a cache of its own, but not one from outside") {
+  const Layer layer = decoder();
+  const Values x = random_values({1, 5, 8});
+  const auto gradient = [&](const std::function<Values()>& f) {
+    pb::Tape tape;
+    return tape.backward(pb::checkpoint(f), x)[layer.k_proj.weight];
+  };
+  const auto with_own = [&] {
+    Cache own;
+    return in_chunks(layer, x, own, {3, 2});
+  };
+  CHECK(close(gradient(with_own), gradient([&] { return layer(x); }), 1e-12));
+  Cache outside;
+  CHECK_FAILS_WITH("cannot carry state", gradient([&] { return layer(x, {.cache = &outside}); }));
 }
 
 TEST_CASE("cross-attention projects a cached context once, and takes a mask") {

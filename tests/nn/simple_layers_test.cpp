@@ -3,6 +3,7 @@
 #include <pullback/nn/pooling.hpp>
 #include <pullback/nn/swiglu.hpp>
 #include <pullback/nn/weight_average.hpp>
+#include <pullback/transforms/checkpoint.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::simple_layers {
@@ -63,6 +64,14 @@ TEST_CASE("GroupNorm and BatchNorm agree with PyTorch") {
   CHECK_FAILS_WITH("6 channels do not make 4 groups", nn::GroupNorm<>(4, 6));
   CHECK_FAILS_WITH("must be [batch,2,...], but is [3,4]", nn::BatchNorm<>(2)(pb::Tensor<>::zeros({3, 4})));
   CHECK_FAILS_WITH("two values or more", nn::BatchNorm<>(2)(pb::Tensor<>::zeros({1, 2})));
+}
+
+TEST_CASE("a checkpoint updates BatchNorm's statistics once") {
+  const nn::BatchNorm<> layer(1);
+  const auto x = leaf({2, 1}, {1, 5});
+  pb::Tape tape;
+  CHECK(near(tape.backward(pb::checkpoint([&] { return layer(x); }), x)[layer.weight], {4}, 1e-5));
+  CHECK((near(layer.running_mean, {0.3}) && near(layer.running_var, {1.7}) && near(layer.num_batches_tracked, {1})));
 }
 
 TEST_CASE("RmsNorm and LayerNorm start as plain normalisations") {

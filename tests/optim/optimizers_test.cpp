@@ -320,6 +320,12 @@ TEST_CASE("optimizers refuse bad options and parameters") {
   CHECK_FAILS_WITH("eps must be positive", pb::Adam(all, {.eps = 0}));
   CHECK_FAILS_WITH("clip_norm must be positive", pb::Adam(all, {}, {.clip_norm = 0}));
   CHECK_FAILS_WITH("'w.0' is given twice", pb::Adam(all).add_group(all, {}));
+  const auto whole = pb::Tensor<>::zeros({4});
+  CHECK_NOTHROW(pb::Adam(pb::state(pb::chunk<2>(pb::flip(whole, 0), 0))));
+  CHECK_FAILS_WITH("'1' and '0' overlap", pb::Adam(pb::state(std::vector{pb::slice(whole, 0, 3), pb::flip(whole, 0)})));
+  pb::Adam damaged(all);
+  pb::Tensor<std::int64_t>(pb::state(damaged).front().tensor).data()[0] = -1;
+  CHECK_FAILS_WITH("a step count of -1", damaged.step({}));
   CHECK_FAILS_WITH("holds int32", pb::Adam(pb::state(pb::Tensor<std::int32_t>::zeros({1}))));
   CHECK_FAILS_WITH("there are no parameters", pb::Adam(pb::NamedTensors()).step({}));
 }

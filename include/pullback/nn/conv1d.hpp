@@ -49,7 +49,7 @@ struct Convolution {
 
 /// What a causal Conv1d carries from one chunk of a signal to the next. A default one stands before the first chunk.
 template <Real T = float, class B = Cpu>
-struct ConvState {
+struct ConvState : CarriedState {
   Operand<Work<T>, B> pending;  // the inputs from the start of the next output's window on
   Index gap = 0;                // the inputs still to come before that start, if the stride leaps over some
 };
@@ -77,8 +77,8 @@ struct Conv1d : Convolution<pullback::Conv1d, T, B> {
     unpadded.padding = has_window ? Padding(0) : Padding::causal;
     const X y = conv1d(has_window ? signal : slice(signal, -1, 0, 0), this->weight, this->bias, unpadded);
     const Index consumed = y.size(-1) * unpadded.stride;
-    state = {copy(slice(signal, -1, consumed)),
-             std::max<Index>(state.gap - x.size(-1), 0) + std::max<Index>(consumed - signal.size(-1), 0)};
+    state.pending = copy(slice(signal, -1, consumed));
+    state.gap = std::max<Index>(state.gap - x.size(-1), 0) + std::max<Index>(consumed - signal.size(-1), 0);
     return y;
   }
 
@@ -89,7 +89,7 @@ struct Conv1d : Convolution<pullback::Conv1d, T, B> {
 
   template <class X>
   X continued(const X& x, const ConvState<T, B>& state) const {
-    require_first_run(name);
+    state.require_current(name);
     const Padding& padding = this->op.padding;
     if (padding.rule == Padding::Rule::Same || padding.right != 0)
       fail(name, "only a layer that pads on the left alone can run in chunks, as with Padding::causal");

@@ -7,7 +7,7 @@ namespace pullback::nn {
 
 /// For one layer whose activations compute in Work<T>. A copy is a branch: neither sees what the other appends.
 template <Real T = float, class B = Cpu>
-class KvCache {
+class KvCache : CarriedState {
  public:
   using Entries = Operand<Work<T>, B>;  // [batch,heads,positions,width]
 
@@ -19,7 +19,7 @@ class KvCache {
 
   /// Gradients flow back through the cache if an open tape tracks the entries.
   void append(const Entries& keys, const Entries& values) {
-    require_first_run(name);
+    require_current(name);
     if (keys.rank() != 4 || values.rank() != 4 || keys.shape().without(3) != values.shape().without(3))
       fail(name, "keys and values must be [batch,heads,positions,width], but are ", keys.shape(), " and ",
            values.shape());

@@ -25,10 +25,18 @@ Tensor<T, B> default_parameter(const Shape& shape, Index fan_in, Rng& rng) {
   return parameter(uniform<T, B>(shape, rng, -bound, bound));
 }
 
-/// For state that a call carries forward, which a second run of the same call would find changed.
-inline void require_first_run(std::string_view op) {
-  if (is_recomputing()) fail(op, "cannot carry state through a function that is run again, as a checkpoint's is");
-}
+/// The base of state that calls carry forward. A function that is run again, as a checkpoint's is, would find such
+/// state changed by its first run, so it may use only state that it makes itself.
+class CarriedState {
+ public:
+  void require_current(std::string_view op) const {
+    if (is_recomputing() && maker_ != detail::current_run)
+      fail(op, "cannot carry state into a function that is run again, as a checkpoint's is");
+  }
+
+ private:
+  const void* maker_ = is_recomputing() ? detail::current_run : nullptr;
+};
 
 /// A tensor of a layer that is saved with it but never trained.
 template <Element T = float, class B = Cpu>

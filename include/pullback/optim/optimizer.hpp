@@ -24,6 +24,31 @@ inline void require_nonnegative(std::string_view op, std::string_view name, doub
   if (!(value >= 0) || std::isinf(value)) fail(op, name, " must be finite and not negative, but is ", value);
 }
 
+/// The addresses from a parameter's first byte to just past its last.
+struct AddressRange {
+  std::intptr_t begin, end;
+  const std::string* name;
+
+  static AddressRange of(const NamedTensor& parameter) {
+    const View view = parameter.tensor.view();
+    const auto first = reinterpret_cast<std::intptr_t>(view.data);
+    AddressRange range{first, first + size_of(view.type), &parameter.name};
+    for (int axis = 0; axis < view.rank(); ++axis)
+      (view.stride(axis) < 0 ? range.begin : range.end) +=
+          (view.size(axis) - 1) * view.stride(axis) * size_of(view.type);
+    return range;
+  }
+};
+
+/// Parameters are updated at the same time, so one's update could undo that of another in the same memory.
+inline void require_apart(std::string_view op, std::vector<AddressRange> spans) {
+  std::ranges::sort(spans, {}, &AddressRange::begin);
+  for (std::size_t i = 1; i < spans.size(); ++i)
+    if (spans[i].begin < spans[i - 1].end)
+      fail(op, "the parameters '", *spans[i - 1].name, "' and '", *spans[i].name, "' overlap in memory; ",
+           "to tie them, make one tensor the parameter and take views of it while the tape is open");
+}
+
 /// A tensor that an optimizer keeps beside each parameter.
 struct Moment {
   std::string_view name;
@@ -63,7 +88,7 @@ class Optimizer {
   }
 
   /// The number of steps taken, which is what the schedule is called with.
-  Index steps() const { return steps_.item(); }
+  Index steps() const { return count_in(steps_); }
 
   std::size_t group_count() const { return rates_.size(); }
 
@@ -135,6 +160,11 @@ class Optimizer {
       while (!keys.insert(key).second) key += '\'';  // two models may use the same names
       added.push_back(make_slot(parameter, std::move(key), moments));
     }
+    std::vector<detail::AddressRange> spans;
+    for (const std::vector<Slot>* slots : {&slots_, &added})
+      for (const Slot& slot : *slots)
+        if (slot.parameter.tensor.size() > 0) spans.push_back(detail::AddressRange::of(slot.parameter));
+    detail::require_apart(name_, std::move(spans));
     slots_.insert(slots_.end(), added.begin(), added.end());
     rates_.push_back(Tensor<double>::full({}, lr));
   }
@@ -160,6 +190,13 @@ class Optimizer {
     return rates_[group];
   }
 
+  /// Counters can be loaded from a file, so they may hold anything.
+  Index count_in(const Tensor<std::int64_t>& counter) const {
+    const Index count = counter.item();
+    if (count < 0 || count == std::numeric_limits<Index>::max()) fail(name_, "the state holds a step count of ", count);
+    return count;
+  }
+
   double schedule_factor() const { return options_.schedule ? options_.schedule(steps()) : 1; }
 
   /// The parameters that this step updates.
@@ -179,7 +216,7 @@ class Optimizer {
       detail::require_nonnegative(name_, "the scheduled lr", lr);
       const auto row_major = [](const auto& x) -> AnyTensor { return x.copied(x.dtype()); };
       work.push_back({&slot, parameter.is_contiguous() ? parameter : detail::with_real<B>(parameter, row_major),
-                      detail::dense_and_wide<B>(*gradient), lr, slot.updates.item() + 1});
+                      detail::dense_and_wide<B>(*gradient), lr, count_in(slot.updates) + 1});
     }
     return work;
   }
@@ -188,6 +225,7 @@ class Optimizer {
     if (!(loss_scale > 0) || std::isinf(loss_scale))
       fail(name_, "the loss scale must be finite and positive, but is ", loss_scale);
     const NoGrad never_recorded;
+    const Index taken = steps();
     const PoolVector<Pending> work = gather(gradients);
     PoolVector<AnyTensor> dense(work.size());
     std::ranges::transform(work, dense.begin(), &Pending::gradient);
@@ -195,7 +233,7 @@ class Optimizer {
     for (std::size_t i = 0; i < work.size(); ++i) {
       if (std::isfinite(norms[i])) continue;
       if (!must_be_finite) return std::nullopt;
-      fail(name_, "the gradient of '", work[i].slot->parameter.name, "' is not finite at step ", steps(),
+      fail(name_, "the gradient of '", work[i].slot->parameter.name, "' is not finite at step ", taken,
            "; nothing was changed");
     }
 
@@ -207,7 +245,7 @@ class Optimizer {
         BackendTraits<B>::copy(done.parameter.view(), parameter.view_for_writing());
       *done.slot->updates.data() = done.count;
     }
-    ++*steps_.data();
+    *steps_.data() = taken + 1;
     return norm;
   }
 
