@@ -23,6 +23,16 @@ TEST_CASE("rope stays exact in float at a late position") {
   CHECK(near(y, {std::cos(10'000'001.0), std::cos(100'000.01), std::sin(10'000'001.0), std::sin(100'000.01)}));
 }
 
+TEST_CASE("rope's scaling slows every pair, or only the slow ones") {
+  const auto x = pb::Tensor<>::from({1, 4}, {1, 1, 0, 0});  // the pairs turn by 1 and 0.01 for each position
+  const auto turned = [](double a, double b) {
+    return std::vector{std::cos(a), std::cos(b), std::sin(a), std::sin(b)};
+  };
+  CHECK(near(pb::rope(x, {.offset = 8, .scaling = {.factor = 4}}), turned(2, 0.02)));
+  CHECK(near(pb::rope(x, {.offset = 8, .scaling = {.factor = 4, .original_length = 100}}), turned(8, 0.02)));
+  CHECK_FAILS_WITH("scaling needs factor > 0", pb::rope(x, {.scaling = {.factor = 0}}));
+}
+
 TEST_CASE("rope takes the positions of packed sequences") {
   const auto x = random_values({2, 5, 8});
   const auto packed = pb::rope(x, pb::Tensor<std::int32_t>::from({5}, {0, 1, 2, 0, 1}));

@@ -8,10 +8,25 @@
 
 namespace pullback {
 
+/// Slows pairs down, for a context `factor` times as long. As in Llama 3.1, those that turn over `fast_turns` times in
+/// `original_length` positions keep their rate, those under `slow_turns` are slowed fully, and the rest in between.
+struct RopeScaling {
+  double factor = 1;
+  Index original_length = 0;  // 0 slows every pair fully, which is linear scaling
+  double slow_turns = 1, fast_turns = 4;
+
+  /// Rates are in turns per position.
+  double operator()(double rate) const {
+    const double kept = (rate * static_cast<double>(original_length) - slow_turns) / (fast_turns - slow_turns);
+    return rate * std::lerp(1 / factor, 1.0, std::clamp(kept, 0.0, 1.0));
+  }
+};
+
 struct Rope {
   double theta = 10000;      // pair i of D/2 turns by position * theta^(-2i/D)
   Index offset = 0;          // added to each position: the length of a cache, say
   bool interleaved = false;  // pairs are (2i, 2i + 1), as in GPT-J, and not (i, i + D/2), as in Llama
+  RopeScaling scaling{};
 };
 
 namespace detail {
@@ -45,8 +60,8 @@ struct Rotation {
   static Rotation at(const AnyTensor& positions, Index width, const Rope& rope) {
     const Scratch<double> rates(width);
     for (Index pair = 0; pair < width / 2; ++pair) {
-      const double rate =
-          std::pow(rope.theta, -2.0 * static_cast<double>(pair) / static_cast<double>(width)) / (2 * std::numbers::pi);
+      const double exponent = -2.0 * static_cast<double>(pair) / static_cast<double>(width);
+      const double rate = rope.scaling(std::pow(rope.theta, exponent) / (2 * std::numbers::pi));
       rates[rope.interleaved ? 2 * pair : pair] = -rate;
       rates[rope.interleaved ? 2 * pair + 1 : pair + width / 2] = rate;
     }
@@ -85,6 +100,10 @@ inline void check_rope(const Shape& shape, const Rope& rope) {
     fail("rope", "the input must be [...,length,width] with an even width, but is ", shape);
   if (!(rope.theta > 0) || !std::isfinite(rope.theta))
     fail("rope", "theta must be positive and finite, but is ", rope.theta);
+  const auto [factor, original_length, slow, fast] = rope.scaling;
+  if (!(factor > 0 && original_length >= 0 && slow >= 0 && slow < fast))
+    fail("rope", "scaling needs factor > 0, original_length >= 0 and 0 <= slow_turns < fast_turns, but they are ",
+         factor, ", ", original_length, ", ", slow, " and ", fast);
 }
 
 }  // namespace detail
