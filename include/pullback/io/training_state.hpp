@@ -110,11 +110,12 @@ class TrainingState {
   template <class M>
     requires Module<M> || AnyOperand<M>
   TrainingState& add(const std::string& name, M& part) {
-    const auto list = [name, &part](NamedTensors& tensors) {
-      for (const auto& [path, x] : state(part)) tensors.push_back({path.empty() ? name : name + '.' + path, x});
-    };
-    return add_part(
-        name, [list](io::StateWriter& out) { list(out.tensors); }, [list](io::StateReader& in) { list(in.targets); });
+    return add_tensors(name, [&part] { return state(part); });
+  }
+
+  /// Just these tensors: `parameters(model)` leaves a frozen model's weights out of the file.
+  TrainingState& add(const std::string& name, const NamedTensors& tensors) {
+    return add_tensors(name, [tensors] { return tensors; });
   }
 
   /// A number, a string, or a vector of numbers, whose length may change.
@@ -204,6 +205,14 @@ class TrainingState {
       fail("TrainingState", "each part needs a name of its own, which ", std::quoted(name), " is not");
     parts_.push_back({name, std::move(save), std::move(load)});
     return *this;
+  }
+
+  TrainingState& add_tensors(const std::string& name, const std::function<NamedTensors()>& list) {
+    const auto append = [=](NamedTensors& all) {
+      for (const auto& [path, x] : list()) all.push_back({detail::join_path(name, path), x});
+    };
+    return add_part(
+        name, [=](io::StateWriter& out) { append(out.tensors); }, [=](io::StateReader& in) { append(in.targets); });
   }
 
   template <class V>
