@@ -26,6 +26,7 @@ if(PULLBACK_FUZZ)
   add_subdirectory(fuzz)
 endif()
 pullback_test_runs(train_lm_test train_lm)
+pullback_test_runs(finetune_test finetune)
 
 add_executable(model_gradients transformers/model_gradients.cpp)
 target_link_libraries(model_gradients PRIVATE pullback_develop)

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
-#include <pullback/core/error.hpp>
+#include <pullback/ops/rope.hpp>
 #include <set>
 #include <string>
 
@@ -13,6 +13,9 @@ namespace models {
 
 namespace pb = pullback;
 using pb::Index;
+
+/// Sizes from a config multiply as doubles, which cannot overflow.
+inline double real(Index count) { return static_cast<double>(count); }
 
 class Config {
  public:
@@ -93,18 +96,35 @@ class Config {
       reject(key, " is ", json_[key].dump(), ", but only ", implemented.dump(), " is implemented");
   }
 
-  /// The base of plain rotary positions, in the spelling of transformers 5 or of 4.
-  double rope_theta(double fallback) const {
-    double theta = number("rope_theta", fallback);
+  /// Rotary positions, in the spelling of transformers 5 or of 4. `theta` is the default base.
+  pb::Rope rope(double theta) const {
+    pb::Rope rope{.theta = number("rope_theta", theta)};
+    if (has("rope_scaling") && has("rope_parameters") && json_["rope_scaling"] != json_["rope_parameters"])
+      reject("rope_scaling and rope_parameters are two names for one setting, but differ; keep one");
     for (const char* key : {"rope_scaling", "rope_parameters"}) {
       if (!has(key)) continue;
-      const Config rope(json_[key], source_ + ": " + key);
-      rope.require("rope_type", "default"), rope.require("type", "default");
-      theta = rope.number("rope_theta", theta);
-      rope.require_all_read();
+      const Config part(json_[key], source_ + ": " + key);
+      const std::string type = part.text("rope_type", part.text("type", "default"));
+      if (type == "linear") {
+        rope.scaling = {part.number("factor")};
+      } else if (type == "llama3") {
+        rope.scaling = {part.number("factor"), part.integer("original_max_position_embeddings"),
+                        part.number("low_freq_factor"), part.number("high_freq_factor")};
+      } else if (type != "default") {
+        part.reject("rope_type is ", Json(type).dump(), ", but only default, linear and llama3 are implemented");
+      }
+      rope.theta = part.number("rope_theta", rope.theta);
+      part.require_all_read();
     }
-    if (theta <= 0) reject("rope_theta must be positive");
-    return theta;
+    if (rope.theta <= 0) reject("rope_theta must be positive");
+    return rope;
+  }
+
+  /// For grouped-query attention with rotary positions.
+  void check_heads(Index heads, Index kv_heads, Index head_width) const {
+    if (heads % kv_heads != 0) reject("num_key_value_heads, ", kv_heads, ", must divide num_attention_heads, ", heads);
+    if (head_width == 0 || head_width % 2 != 0)
+      reject("rotary positions need heads of an even width, but head_dim or hidden_size gives ", head_width);
   }
 
   /// Call last. `harmless` are further keys that do not change what this model computes.

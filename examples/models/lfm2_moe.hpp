@@ -1,13 +1,12 @@
 // LFM2-MoE (Liquid AI), as Lfm2MoeForCausalLM in Hugging Face transformers defines it. Members carry its names.
 #pragma once
 
+#include <examples/models/initialise.hpp>
 #include <examples/models/lfm2_moe_options.hpp>
 #include <pullback/io/safetensors.hpp>
 #include <pullback/pullback.hpp>
 
 namespace models {
-
-namespace nn = pullback::nn;
 
 /// A causal depthwise convolution between two gates.
 template <class B>
@@ -47,7 +46,7 @@ struct Lfm2MoeLayer {
                     .head_width = o.head_width,
                     .bias = false,
                     .qk_norm_eps = o.norm_eps,
-                    .rope = pb::Rope{.theta = o.rope_theta},
+                    .rope = o.rope,
                     .attention = {.causal = true},
                     .names = {.output = "out_proj", .query_norm = "q_layernorm", .key_norm = "k_layernorm"}}};
     } else {
@@ -85,13 +84,7 @@ struct Lfm2Moe {
     for (Index i = 0; i < o.layers(); ++i) layers.emplace_back(o, i, rng);
     lm_head = o.ties_embeddings ? nn::Linear(embed_tokens.weight)
                                 : nn::Linear<float, B>(o.width, o.vocabulary, rng, {.bias = false});
-
-    for (const auto& [name, parameter] : pb::parameters(*this)) {
-      const pb::Tensor<float, B> values(parameter);
-      if (values.rank() > 1) nn::init::normal(values, rng, 0, o.initial_deviation);
-      else if (name.ends_with("bias")) nn::init::constant(values, 0);
-    }
-    if (o.padding_token) nn::init::constant(pb::select(pb::detach(embed_tokens.weight), 0, *o.padding_token), 0);
+    initialise<B>(*this, o.initial_deviation, rng);
   }
 
   void visit(auto&& member) {

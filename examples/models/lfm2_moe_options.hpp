@@ -20,7 +20,7 @@ struct Lfm2MoeOptions {
   bool conv_bias = false;
 
   Index heads = 0, kv_heads = 0, head_width = 0;
-  double rope_theta = 0;
+  pb::Rope rope;
 
   Index dense_layers = 0, dense_hidden = 0;  // the first layers have one feed-forward block, the rest have experts
   Index experts = 0, expert_hidden = 0;
@@ -45,12 +45,8 @@ struct Lfm2MoeOptions {
 
     heads = config.integer("num_attention_heads"), kv_heads = config.integer("num_key_value_heads");
     head_width = config.integer("head_dim", width / heads);
-    rope_theta = config.rope_theta(1e6);
-    if (heads % kv_heads != 0)
-      config.reject("num_key_value_heads, ", kv_heads, ", must divide num_attention_heads, ", heads);
-    if (head_width == 0 || head_width % 2 != 0)
-      config.reject("rotary positions need heads of an even width, but hidden_size and num_attention_heads give ",
-                    head_width);
+    config.check_heads(heads, kv_heads, head_width);
+    rope = config.rope(1e6);
 
     dense_layers = std::min(config.integer("num_dense_layers", 2, 0), layers());
     dense_hidden = config.integer("intermediate_size");
@@ -78,8 +74,6 @@ struct Lfm2MoeOptions {
   }
 
  private:
-  static double real(Index count) { return static_cast<double>(count); }
-
   /// Over all layers, counting this many experts of each.
   double hidden_features(Index counted) const {
     return real(dense_layers * dense_hidden) + real(layers() - dense_layers) * real(counted * expert_hidden);

@@ -1,17 +1,17 @@
 // One run of train_lm, from its flags to its files.
 #pragma once
 
-#include <csignal>
 #include <examples/models/lfm2_moe.hpp>
+#include <examples/support/memory.hpp>
 #include <examples/support/progress.hpp>
+#include <examples/support/stop_request.hpp>
 #include <examples/train_lm/evaluate.hpp>
 #include <examples/train_lm/flags.hpp>
 #include <iostream>
 
 namespace train_lm {
 
-/// The signal that asked the run to stop, or 0.
-inline volatile std::sig_atomic_t stop_signal = 0;
+using support::StopRequest;
 
 template <class B>
 class Run {
@@ -37,22 +37,23 @@ class Run {
     std::cout << "training " << size << " parameters on " << training_text().size() << " bytes in " << recipe_.dtype
               << ", threads: " << pb::num_threads() << '\n';
 
-    handle_stop_signals([](int signal) { stop_signal = signal; });
-    recipe_.dtype == "bf16" ? train<pb::bfloat16>() : train<float>();
-    if (stop_signal != 0 && !out_) claim(unused_rescue_folder(), false);
-    if (out_) state_.save(*out_ / support::OutputFolder::state_file);
-    handle_stop_signals(SIG_DFL);
-    if (stop_signal == 0) return finish(), 0;
+    {
+      const StopRequest stop;
+      recipe_.dtype == "bf16" ? train<pb::bfloat16>() : train<float>();
+      if (StopRequest::signal() != 0 && !out_) claim(unused_rescue_folder(), false);
+      if (out_) state_.save(*out_ / support::OutputFolder::state_file);
+    }
+    if (StopRequest::signal() == 0) return finish(), 0;
     std::cerr << "stopped after step " << optimizer_.steps() << "; to continue: examples/run train_lm --resume --out "
               << out_->path() << '\n';
-    return 128 + stop_signal;
+    return 128 + StopRequest::signal();
   }
 
  private:
   template <pb::Real Activation>
   void train() {
     support::Progress progress(recipe_.steps, optimizer_.steps(), recipe_.batch * recipe_.length);
-    while (optimizer_.steps() < recipe_.steps && stop_signal == 0) {
+    while (optimizer_.steps() < recipe_.steps && StopRequest::signal() == 0) {
       const auto starts = batches_.next();
       const auto batch =
           support::windows<B>(text_, std::span(starts.data(), pb::to_size(starts.size())), recipe_.length + 1);
@@ -96,10 +97,6 @@ class Run {
     return folder;
   }
 
-  static void handle_stop_signals(void (*handler)(int)) {
-    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, handler);
-  }
-
   std::string_view training_text() const { return std::string_view(text_).substr(0, text_.size() * 9 / 10); }
   std::string_view validation_text() const { return std::string_view(text_).substr(training_text().size()); }
 
@@ -116,14 +113,7 @@ class Run {
     Options options(config_);
     if (options.vocabulary < 256)
       config_.reject("vocab_size must be at least 256 to cover bytes, but is ", options.vocabulary);
-    // Each parameter has a gradient and two moments. Past the machine's memory, the system would kill the run unheard.
-    const double tokens = static_cast<double>(recipe_.batch) * static_cast<double>(recipe_.length);
-    const double needed =
-        16 * options.least_parameters() + (recipe_.dtype == "bf16" ? 2 : 4) * tokens * options.least_saved_per_token();
-    const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-    if (needed > present)
-      pb::fail("memory", "this model, --batch and --length need over ", std::floor(needed / 1e9),
-               " GB, but the machine has ", std::floor(present / 1e9));
+    support::require_memory(options, support::trained_parameter_bytes, recipe_.batch, recipe_.length, recipe_.dtype);
     return options;
   }
 

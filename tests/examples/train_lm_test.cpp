@@ -1,40 +1,15 @@
-#include <doctest/doctest.h>
-
-#include <algorithm>
-#include <filesystem>
-#include <tests/support/process.hpp>
+#include <tests/support/shell.hpp>
 
 namespace testing::train_lm {
 
 /// An empty folder with a text in it, where `train` is train_lm on a small model.
-class Workplace {
- public:
-  Workplace() {
-    std::string pattern = std::filesystem::temp_directory_path() / "pullback-XXXXXX";
-    folder_ = mkdtemp(pattern.data());
+struct Workplace : Shell {
+  Workplace()
+      : Shell("cp '" PULLBACK_SOURCE_DIR
+              "/tests/examples/small_lfm2_moe.json' small.json; "
+              "train='train_lm --config small.json --length 32'") {
     run("for i in $(seq 300); do echo \"line $i: the quick brown fox\"; done >text");
   }
-  Workplace(const Workplace&) = delete;
-  Workplace& operator=(const Workplace&) = delete;
-  ~Workplace() { std::filesystem::remove_all(folder_); }
-
-  Finished run(const std::string& command) const {
-    return run_command("cd '" + folder_ +
-                       "'; cp '" PULLBACK_SOURCE_DIR "/tests/examples/small_lfm2_moe.json' small.json; " +
-                       "train='train_lm --config small.json --length 32'; " + command);
-  }
-
-  /// The command fails, with one line that says `text`.
-  bool refuses(const std::string& command, std::string_view text) const {
-    const Finished result = run(command);
-    INFO(result.output);
-    const bool is_refusal = result.status > 0 && result.said(text) && std::ranges::count(result.output, '\n') == 1;
-    CHECK(is_refusal);
-    return is_refusal;
-  }
-
- private:
-  std::string folder_;
 };
 
 TEST_CASE("train_lm learns, in either type, and ends with the validation loss") {
