@@ -74,7 +74,7 @@ class OpNode final : public Node {
   OpNode(Result&& result, const Op& op, const Inputs&... inputs) : result_(std::move(result)), call_(op, inputs...) {}
 
   void backward(AnyTensor incoming, const Outflow& to) const override {
-    const Output dy = conform<Output>(std::move(incoming));
+    Output dy = conform<Output>(std::move(incoming));
     if constexpr (!Closed<Op>) {
       if (call_.is_tracked() || detail::is_tracked(Op::name, dy)) return call_.replay(dy, to);
     }
@@ -83,7 +83,7 @@ class OpNode final : public Node {
       if (const View total = detail::is_tracked(Op::name, dy) ? View{} : to.total<Output>(0))
         return result_.add_gradient_to(dy, total);
     }
-    auto gradients = ask(dy, to, std::make_index_sequence<real_count<Inputs...>>{});
+    auto gradients = ask(std::move(dy), to, std::make_index_sequence<real_count<Inputs...>>{});
     std::size_t next = 0;
     std::apply([&](auto&... fields) { (send(fields, next, to), ...); }, gradients.by_input());
   }
@@ -91,11 +91,12 @@ class OpNode final : public Node {
   void copy_handles() const override { [[maybe_unused]] const std::pair copies(result_, call_); }
 
  private:
+  /// A `backward` that takes dy by value may reuse its memory.
   template <std::size_t... I>
-  auto ask(const Output& dy, [[maybe_unused]] const Outflow& to, std::index_sequence<I...> /*inputs*/) const {
+  auto ask(Output&& dy, [[maybe_unused]] const Outflow& to, std::index_sequence<I...> /*inputs*/) const {
     if constexpr (requires { typename Result::Wanted; })
-      return result_.backward(dy, typename Result::Wanted{to.wants(I)...});
-    else return result_.backward(dy);
+      return result_.backward(std::move(dy), typename Result::Wanted{to.wants(I)...});
+    else return result_.backward(std::move(dy));
   }
 
   template <class Field>

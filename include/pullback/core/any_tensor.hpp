@@ -50,6 +50,11 @@ struct Tangent {
   }
 };
 
+[[noreturn, gnu::cold]] PULLBACK_NOINLINE inline void fail_stale(std::string_view op, const Shape& shape) {
+  fail(op, "a tensor of shape ", shape, " that was saved for backward has been written to since; ",
+       "call backward before assigning to it or stepping the optimizer");
+}
+
 struct HandleCensus;
 PULLBACK_SHARED inline constinit thread_local HandleCensus* current_census = nullptr;
 
@@ -107,7 +112,7 @@ class AnyTensor {
   }
 
   /// The elements, for a kernel to read, or to fill if this tensor is new. An undefined tensor gives an absent View.
-  View view() const {
+  PULLBACK_INLINE View view() const {
     if (!defined()) return {};
     note_read();
     return {body_->data, body_->type, &body_->layout};
@@ -121,9 +126,9 @@ class AnyTensor {
   }
 
   /// Tells the checkpoint that is running, if any, that its function depends on this tensor.
-  void note_read() const {
+  PULLBACK_INLINE void note_read() const {
     if (detail::current_run != nullptr) [[unlikely]]
-      detail::current_run->read(id(), version(), shape());
+      tell_current_run();
   }
 
   std::uint64_t version() const { return body().storage->version.load(std::memory_order_relaxed); }
@@ -147,12 +152,17 @@ class AnyTensor {
   }
 
   detail::Body& body() const {
-    if (!defined()) fail("tensor", "this tensor is undefined: it was default-constructed or moved from");
+    if (!defined()) fail_undefined();
     return *body_.get();
   }
   const Counted<detail::Body>& shared_body() const { return body_; }
 
  private:
+  [[gnu::cold]] PULLBACK_NOINLINE void tell_current_run() const { detail::current_run->read(id(), version(), shape()); }
+  [[noreturn, gnu::cold]] PULLBACK_NOINLINE static void fail_undefined() {
+    fail("tensor", "this tensor is undefined: it was default-constructed or moved from");
+  }
+
   Counted<detail::Body> body_;
 };
 
@@ -164,9 +174,7 @@ class Saved {
   Saved(const X& tensor) : tensor_(tensor), version_(tensor.defined() ? tensor.version() : 0) {}
 
   const X& get(std::string_view op) const {
-    if (tensor_.defined() && tensor_.version() != version_)
-      fail(op, "a tensor of shape ", tensor_.shape(), " that was saved for backward has been written to since; ",
-           "call backward before assigning to it or stepping the optimizer");
+    if (tensor_.defined() && tensor_.version() != version_) detail::fail_stale(op, tensor_.shape());
     return tensor_;
   }
 

@@ -32,13 +32,17 @@ struct Layout {
     return layout;
   }
 
-  bool is_row_major() const {
-    Index stride = 1;
-    for (int i = shape.size() - 1; i >= 0; --i) {
-      if (shape[i] != 1 && strides[i] != stride) return shape.product() == 0;
-      stride *= shape[i];
+  bool is_row_major() const { return row_major_size() > 0 || shape.product() == 0; }
+
+  /// The number of elements if they lie in row-major order without gaps, else 0.
+  Index row_major_size() const {
+    Index size = 1;
+    const Index* stride = strides.end();
+    for (const Index* extent = shape.end(); extent != shape.begin(); size *= *extent) {
+      --extent, --stride;
+      if (*stride != size && *extent != 1) return 0;
     }
-    return true;
+    return size;
   }
 
   /// Whether some element stands at more than one position.

@@ -68,7 +68,8 @@ class Dims {
 
   Index product() const {
     Index product = 1;
-    for (const Index value : *this) product *= value;
+    // The second bound keeps compilers from vectorising a loop that is usually over in three turns.
+    for (int i = 0; i < count_ && product != 0; ++i) product *= values_[to_size(i)];
     return product;
   }
 
@@ -95,12 +96,14 @@ using Shape = Dims;
 inline Index checked_size(std::string_view op, const Shape& shape) {
   constexpr Index most = Index{1} << 56;
   Index extent = 1;
+  bool is_empty = false;
   for (const Index size : shape) {
+    is_empty = is_empty || size == 0;
     if (size < 0) fail(op, "sizes cannot be negative, but the shape is ", shape);
     if (__builtin_mul_overflow(extent, std::max<Index>(size, 1), &extent) || extent > most)
       fail(op, "the shape ", shape, " has more than 2^56 elements");
   }
-  return shape.product();
+  return is_empty ? 0 : extent;
 }
 
 /// `axis` as a number from 0, where a negative one counts from the end.

@@ -65,12 +65,10 @@ DType promoted_type(const AnyTensor& first, const Xs&... rest) {
   return type;
 }
 
+using TensorList = std::initializer_list<const AnyTensor*>;
+
 /// The inputs' broadcast shape, laid out in memory like the first that has all of it: transposed data stays so.
-PULLBACK_NOINLINE inline Layout broadcast_layout(std::string_view op, std::initializer_list<const AnyTensor*> inputs) {
-  const Layout& first = (*inputs.begin())->layout();
-  if (first.is_row_major() &&
-      std::ranges::all_of(inputs, [&](const AnyTensor* x) { return x->shape() == first.shape; }))
-    return Layout::row_major(first.shape);
+PULLBACK_NOINLINE inline Layout broadcast_layout(std::string_view op, TensorList inputs) {
   Shape shape;
   for (const AnyTensor* x : inputs) shape = broadcast_shapes(op, shape, x->shape());
   checked_size(op, shape);
@@ -79,10 +77,25 @@ PULLBACK_NOINLINE inline Layout broadcast_layout(std::string_view op, std::initi
   return Layout::row_major(shape);
 }
 
+/// The first input's layout, if it is row-major and all have its shape: the usual case, which needs no layout built.
+inline const Layout* common_layout(TensorList inputs) {
+  const Layout& first = (*inputs.begin())->layout();
+  for (const auto* x = inputs.begin() + 1; x != inputs.end(); ++x)
+    if ((*x)->shape() != first.shape) return nullptr;
+  return first.row_major_size() > 0 ? &first : nullptr;
+}
+
+/// Room for an elementwise result.
+template <AnyOperand X>
+PULLBACK_NOINLINE X broadcast_result(std::string_view op, TensorList inputs, DType type) {
+  if (const Layout* common = common_layout(inputs)) return X::empty(*common, type);
+  return X::empty(broadcast_layout(op, inputs), type);
+}
+
 /// One unrecorded pass of `f`, computing in W, into a new Y of `type`.
 template <AnyOperand Y, Element W = typename Y::WorkType, class F, class... Xs>
 Y elementwise(std::string_view op, DType type, const F& f, const Xs&... inputs) {
-  Y output(Unchecked{}, OperandOf<Y>::empty(broadcast_layout(op, {&inputs...}), type));
+  Y output(Unchecked{}, broadcast_result<OperandOf<Y>>(op, {&inputs...}, type));
   TraitsOf<Y>::template elementwise<W>(f, std::array{inputs.view()...}, std::array{output.view()});
   return output;
 }

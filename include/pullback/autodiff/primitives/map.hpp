@@ -54,6 +54,25 @@ struct MapBackward {
   }
 };
 
+/// Gives each wanted input, which `operands` lists before `t`, a term of the output's shape. One may take over `t`.
+template <class X>
+PULLBACK_NOINLINE void room_for_slopes(std::string_view op, TensorList operands, std::span<const bool> wanted, X& t,
+                                       std::span<X> terms) {
+  const Layout* common = common_layout(operands);
+  const bool is_spare = common != nullptr && t.layout().row_major_size() > 0 && t.is_exclusive();
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    if (!wanted[i]) continue;
+    const AnyTensor& x = *operands.begin()[i];
+    if (common == nullptr) {
+      const Layout layout = broadcast_layout(op, operands);
+      // A term that will be summed is not rounded first.
+      terms[i] = X::empty(layout, x.shape() == layout.shape ? x.dtype() : work_type(x.dtype()));
+    } else {
+      terms[i] = is_spare && t.defined() && t.dtype() == x.dtype() ? std::move(t) : X::empty(*common, x.dtype());
+    }
+  }
+}
+
 template <class F, class X, class Indices>
 struct MapResult;
 
@@ -69,10 +88,15 @@ struct MapResult<F, X, std::index_sequence<I...>> {
   F f;
   std::array<Saved<X>, count> saved;
 
-  MapBackward<X, count> backward(const X& dy, Wanted wanted = {(I < count)...}) const {
-    std::array<X, count> terms = slopes(dy, wanted);
+  /// Takes `dy` by value: if no one else holds it, one gradient is written over it.
+  MapBackward<X, count> backward(X dy, Wanted wanted = {(I < count)...}) const {
+    std::array<X, count> terms = slopes(std::move(dy), wanted);
     MapBackward<X, count> gradients;
-    ((wanted[I] ? void(gradients.inputs[I] = sum_to(terms[I], input(I).shape())) : void()), ...);
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!wanted[i]) continue;
+      const Shape& shape = input(i).shape();
+      gradients.inputs[i] = terms[i].shape() == shape ? std::move(terms[i]) : sum_to(terms[i], shape);
+    }
     return gradients;
   }
 
@@ -91,23 +115,24 @@ struct MapResult<F, X, std::index_sequence<I...>> {
  private:
   const X& input(std::size_t i) const { return saved[i].get(name); }
 
-  /// `t` times the slope in each wanted input, at the output's shape.
-  std::array<X, count> slopes(const X& t, Wanted wanted) const {
-    using W = typename X::WorkType;
-    const Layout layout = broadcast_layout(name, {&input(I)..., &t});
-    std::array<X, count> terms;
+  /// `t`, which broadcasts to the output's shape, times the slope in each wanted input.
+  std::array<X, count> slopes(X t, Wanted wanted) const {
+    const std::array<const X*, count> x{&input(I)...};
     if constexpr (BaseRule<F>) {
-      if (pullback::is_tracked(name, t, input(I)...)) {
-        const auto by_rule = [&]<std::size_t Wrt>() { return f.template derivative<Wrt>(t, input(I)...); };
-        ((wanted[I] ? void(terms[I] = expand<X>(by_rule.template operator()<I>(), layout.shape)) : void()), ...);
-        return terms;
-      }
+      if (pullback::is_tracked(name, t, *x[I]...)) return recorded_slopes(t, wanted);
     }
-    for (std::size_t i = 0; i < count; ++i)  // a term that will be summed is not rounded first
-      if (wanted[i]) terms[i] = X::empty(layout, input(i).shape() == layout.shape ? input(i).dtype() : dtype_of<W>);
-    TraitsOf<X>::template elementwise<W>(Slopes<F>{f}, std::array{t.view(), input(I).view()...},
-                                         std::array{terms[I].view()...});
+    const View t_view = t.view();
+    std::array<X, count> terms;
+    room_for_slopes<X>(name, {x[I]..., &t}, wanted, t, terms);
+    TraitsOf<X>::template elementwise<typename X::WorkType>(Slopes<F>{f}, std::array{t_view, x[I]->view()...},
+                                                            std::array{terms[I].view()...});
     return terms;
+  }
+
+  PULLBACK_NOINLINE std::array<X, count> recorded_slopes(const X& t, Wanted wanted) const {
+    const Shape shape = broadcast_layout(name, {&input(I)..., &t}).shape;
+    const auto by_rule = [&]<std::size_t Wrt>() { return f.template derivative<Wrt>(t, input(I)...); };
+    return {(wanted[I] ? expand<X>(by_rule.template operator()<I>(), shape) : X())... };
   }
 };
 

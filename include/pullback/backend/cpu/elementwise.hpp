@@ -67,6 +67,8 @@ PULLBACK_INLINE void write(W* row, Access access, Index j, Index left, Value val
   else row[j] = value;
 }
 
+using Views = std::span<const View>;
+
 template <class W>
 using BlockFunction = void (*)(const void* functor, const Block<W>&);
 
@@ -107,38 +109,41 @@ PULLBACK_FLATTEN void block_function(const void* functor, const Block<W>& block)
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.
 inline constexpr Index operand_cost = 3;
 
-/// For operands that are all dense arrays of one size, or single numbers.
+/// The most elements of dense arrays that make one task.
+inline constexpr Index flat_chunk = 8192;
+
+/// For `operands` that are all dense arrays of one size, or single numbers, which `whole` holds as one row.
 template <class W>
-void run_flat(BlockFunction<W> function, const void* functor, std::span<const View> views, Index size) {
-  const Chunks chunks = Chunks::balanced(size, 8192, 64);
-  const auto run_chunk = [&](Index chunk, int) {
+PULLBACK_NOINLINE void run_flat(BlockFunction<W> function, const void* functor, const Block<W>& whole,
+                                std::size_t operands) {
+  const Chunks chunks = Chunks::balanced(whole.cols, flat_chunk, 64);
+  Crew(chunks.count(), whole.cols * static_cast<Index>(operands) * operand_cost / 16).run([&](Index chunk, int) {
     Block<W> block;
     block.rows = 1;
     block.cols = chunks.size(chunk);
-    for (std::size_t i = 0; i < views.size(); ++i) {
-      const View view = views[i];
-      if (!view) block.set(i, {}, Access::Plain);
-      else if (view.size() != size) block.set(i, {view.data}, Access::Repeated);
-      else block.set(i, {view.at(chunks.begin(chunk))}, view.type == dtype_of<W> ? Access::Plain : Access::BFloat16);
+    block.access = whole.access;
+    for (std::size_t i = 0; i < operands; ++i) {
+      block.data[i] = whole.row(i, chunks.begin(chunk));
+      block.row_strides[i] = 0;
     }
     function(functor, block);
-  };
-  if (size <= chunks.length) return run_chunk(0, 0);
-  Crew(chunks.count(), size * std::ssize(views) * operand_cost / 16).run(run_chunk);
+  });
 }
 
 template <class W>
-void run_tiled(BlockFunction<W> function, const void* functor, std::span<const View> views, std::size_t outputs) {
+PULLBACK_NOINLINE void run_tiled(BlockFunction<W> function, const void* functor, Views inputs, Views results) {
+  const std::size_t outputs = results.size(), operands = outputs + inputs.size();
   std::array<View, max_operands> present;
   std::array<std::size_t, max_operands> place{};
   std::size_t count = 0;
-  for (std::size_t i = 0; i < views.size(); ++i) {
-    if (!views[i]) continue;
-    present[count] = views[i];
+  for (std::size_t i = 0; i < operands; ++i) {
+    const View& view = i < outputs ? results[i] : inputs[i - outputs];
+    if (!view) continue;
+    present[count] = view;
     place[count++] = i;
   }
   const Tiles tiles(std::span(present.data(), count), 4096);  // the buffers of two operands fit in L1
-  const Crew crew(tiles.count(), present[0].size() * std::ssize(views) * operand_cost / 8);
+  const Crew crew(tiles.count(), present[0].size() * static_cast<Index>(operands) * operand_cost / 8);
   const Index room = round_up(tiles.most_elements(), 16);
   const PerWorker<W> buffers(crew, room * static_cast<Index>(count));
 
@@ -176,17 +181,41 @@ void run_tiled(BlockFunction<W> function, const void* functor, std::span<const V
 }
 
 template <class W>
-PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, std::span<const View> views,
-                           std::size_t outputs) {
-  const View* first = std::find_if(views.data(), views.data() + outputs, [](View view) { return bool(view); });
-  const Index size = first == views.data() + outputs ? 0 : first->size();
-  if (size == 0) return;
-  const bool is_flat = std::ranges::all_of(views, [&](View view) {
+PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, Views inputs, Views outputs) {
+  const View* first = outputs.data();
+  while (!*first)
+    if (++first == outputs.data() + outputs.size()) return;
+  const Index size = first->layout->row_major_size();
+  if (size == 0) return first->size() == 0 ? void() : run_tiled<W>(function, functor, inputs, outputs);
+
+  // One row of everything. Its stride is that of one element, by which run_flat finds its chunks.
+  Block<W> block;
+  block.rows = 1;
+  block.cols = size;
+  std::size_t count = 0;
+  const auto add = [&](const View& view) {
+    const std::size_t i = count++;
+    block.data[i] = view.as<W>();
+    block.row_strides[i] = 0;
     if (!view) return true;
-    if (view.size() == size) return dense_access<W>(view.type) && view.layout->is_row_major();
-    return Wide<W> && view.size() == 1 && view.type == dtype_of<W>;
-  });
-  is_flat ? run_flat<W>(function, functor, views, size) : run_tiled<W>(function, functor, views, outputs);
+    const Index own_size = &view == first ? size : view.layout->row_major_size();
+    if (own_size != size) {
+      block.access[i] = Access::Repeated;
+      return Wide<W> && own_size == 1 && view.type == dtype_of<W>;
+    }
+    block.row_strides[i] = sizeof(W);
+    if (view.type == dtype_of<W>) return true;
+    block.row_strides[i] = sizeof(bfloat16);
+    block.access[i] = Access::BFloat16;
+    return dense_access<W>(view.type).has_value();
+  };
+  bool is_flat = true;
+  for (const View* view = outputs.data(); is_flat && view != outputs.data() + outputs.size(); ++view)
+    is_flat = add(*view);
+  for (const View* view = inputs.data(); is_flat && view != inputs.data() + inputs.size(); ++view) is_flat = add(*view);
+  if (!is_flat) run_tiled<W>(function, functor, inputs, outputs);
+  else if (size > flat_chunk) run_flat<W>(function, functor, block, count);
+  else function(functor, block);
 }
 
 }  // namespace elementwise_detail
@@ -194,9 +223,7 @@ PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, std::
 template <Element W, class F, std::size_t Inputs, std::size_t Outputs>
 void elementwise(const F& f, const std::array<View, Inputs>& inputs, const std::array<View, Outputs>& outputs) {
   static_assert(Inputs + Outputs <= elementwise_detail::max_operands, "too many operands for one elementwise pass");
-  std::array<View, Inputs + Outputs> views;
-  std::copy(inputs.begin(), inputs.end(), std::copy(outputs.begin(), outputs.end(), views.begin()));
-  elementwise_detail::run<W>(elementwise_detail::block_function<W, F, Inputs, Outputs>, &f, views, Outputs);
+  elementwise_detail::run<W>(elementwise_detail::block_function<W, F, Inputs, Outputs>, &f, inputs, outputs);
 }
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA
