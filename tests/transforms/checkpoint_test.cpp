@@ -80,6 +80,17 @@ TEST_CASE("state in a checkpoint is never updated twice") {
   CHECK(!pb::is_recomputing());
 }
 
+TEST_CASE("state that a checkpoint replaces is an error, unless it is an argument") {
+  const Floats x = leaf({}, {3});
+  Floats scale = Floats::full({}, 2);
+  const auto block = [](const Floats& a, Floats& state) { return a * std::exchange(state, state * 5); };
+  pb::Tape passed;
+  CHECK(near(passed.backward(pb::checkpoint(block, x, scale))[x], {2}));
+  CHECK(near(scale, {10}));
+  pb::Tape captured;
+  CHECK_FAILS_WITH("did not read at first", captured.backward(pb::checkpoint([&] { return block(x, scale); })));
+}
+
 TEST_CASE("a checkpoint whose function would compute something else is an error") {
   const Floats x = leaf({2}, {1, 2}), w = leaf({2}, {3, 4}), limit = Floats::ones({2});
   Floats frozen = Floats::ones({2});

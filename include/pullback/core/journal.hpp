@@ -18,16 +18,14 @@ class Journal {
 
   Journal(std::string_view op, Notes notes) : op_(op), notes_(notes) {}
 
-  bool is_complete() const { return end_made_ != 0; }
-
  private:
   using Read = std::pair<TensorId, std::uint64_t>;
 
   std::string_view op_;
   Notes notes_;
   PoolVector<Key> keys_;
-  PoolVector<Read> reads_;                  // in order of id
-  TensorId first_made_ = 0, end_made_ = 0;  // the ids of the tensors that the first run made
+  PoolVector<Read> reads_;  // in order of id
+  bool is_complete_ = false;
 };
 
 PULLBACK_SHARED inline constinit thread_local Journal::Run* current_run = nullptr;
@@ -40,9 +38,7 @@ class Journal::Run {
   Run& operator=(const Run&) = delete;
   ~Run() {
     current_run = outer_;
-    if (is_repeat_) return;
-    journal_.first_made_ = first_made_;
-    journal_.end_made_ = new_id();
+    journal_.is_complete_ = true;
   }
 
   bool is_within_repeat() const { return is_repeat_ || (outer_ != nullptr && outer_->is_within_repeat()); }
@@ -66,14 +62,15 @@ class Journal::Run {
     } else if (is_known && place->second != version) {
       fail(journal_.op_, "a tensor of shape ", shape, " that the function read has been written to since; call ",
            "backward first, and skip the function's own updates while is_recomputing()");
-    } else if (!is_known && (id < journal_.first_made_ || id > journal_.end_made_)) {
-      fail(journal_.op_, "the function now reads a tensor of shape ", shape, " that it did not read at first");
+    } else if (!is_known) {  // even one that the first run made: a cache cannot be told from updated state
+      fail(journal_.op_, "the function now reads a tensor of shape ", shape, " that it did not read at first; ",
+           "pass state as an argument, and fill caches beforehand");
     }
   }
 
  private:
   Journal& journal_;
-  bool is_repeat_ = journal_.is_complete();
+  bool is_repeat_ = journal_.is_complete_;
   TensorId first_made_ = dividing_id();
   Run* outer_ = std::exchange(current_run, this);
   std::size_t keys_used_ = 0;
