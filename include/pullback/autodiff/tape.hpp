@@ -99,17 +99,16 @@ class Tape final : public detail::Level {
     return body.recorded_on == serial() ? body.slot : table_.find(body.id);
   }
 
-  SlotIndex add_slot(const AnyTensor& x) {
+  SlotIndex add_slot(const AnyTensor& x) { return add_slot(x.id(), x.shape(), x.dtype()); }
+  SlotIndex add_slot(TensorId id, const Shape& shape, DType type) {
     if (slots_.empty()) slots_.reserve(8);
-    slots_.push_back({.id = x.id(), .shape = x.shape(), .type = x.dtype()});
+    slots_.emplace_back(id, shape, type);
     return static_cast<SlotIndex>(slots_.size() - 1);
   }
 
   /// Tracks the tensor that another tape's slot stands for.
   void track(const detail::Slot& other) {
-    if (table_.find(other.id) != detail::no_slot) return;
-    slots_.push_back({.id = other.id, .shape = other.shape, .type = other.type});
-    table_.insert(other.id, static_cast<SlotIndex>(slots_.size() - 1));
+    if (table_.find(other.id) == detail::no_slot) table_.insert(other.id, add_slot(other.id, other.shape, other.type));
   }
 
   SlotIndex slot_of(const AnyTensor& x) {

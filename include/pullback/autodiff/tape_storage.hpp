@@ -70,9 +70,11 @@ class SlotTable {
 };
 
 struct Slot {
-  TensorId id = 0;
+  Slot(TensorId of, const Shape& its_shape, DType its_type) : id(of), shape(its_shape), type(its_type) {}
+
+  TensorId id;
   Shape shape;
-  DType type = DType::Float32;
+  DType type;
   bool is_target = false;       // a leaf, or watched: its gradient is returned unless `wrt` says otherwise
   std::int32_t first_use = -1;  // the first node that read it
   const GradientRules* rules = nullptr;
@@ -112,13 +114,14 @@ class Outflow {
   }
 
  private:
-  PULLBACK_NOINLINE void add(std::size_t input, AnyTensor gradient, const GradientRules* rules) const {
+  PULLBACK_NOINLINE void add(std::size_t input, AnyTensor&& gradient, const GradientRules* rules) const {
     Slot& slot = slots_[inputs_[input]];
     if (gradient.shape() != slot.shape || work_type(gradient.dtype()) != work_type(slot.type))
       fail(op_, "backward gave a gradient of ", gradient.dtype(), ' ', gradient.shape(), " for input ", input,
            ", which is ", slot.type, ' ', slot.shape);
     slot.rules = rules;
-    rules->add(slot.gradient, std::move(gradient));
+    if (slot.gradient.defined()) rules->add(slot.gradient, std::move(gradient));
+    else slot.gradient = std::move(gradient);
   }
 
   std::string_view op_;

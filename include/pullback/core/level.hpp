@@ -114,14 +114,20 @@ class Pause {
   std::uint64_t last_;
 };
 
-/// Throws if a level that this thread cannot see may be tracking `x`, as an op on it would lose the gradient.
-inline void require_reachable(std::string_view op, const AnyTensor& x) {
-  const Body& body = x.body();
+[[gnu::cold]] PULLBACK_NOINLINE inline void check_foreign(std::string_view op, const Body& body) {
   if (body.library != &unclaimed_id)
     fail(op, "this tensor was made by another copy of pullback in this process; ",
          "link the executable with -rdynamic, so that libraries loaded with dlopen share its copy");
-  if (body.recorded_on != 0 && body.recorder != &thread_levels && Level::is_open_anywhere(body.recorded_on))
-    fail(op, "a tensor of shape ", x.shape(), " is live on another thread's tape; pass detach(x) between threads");
+  if (Level::is_open_anywhere(body.recorded_on))
+    fail(op, "a tensor of shape ", body.layout.shape,
+         " is live on another thread's tape; pass detach(x) between threads");
+}
+
+/// Throws if a level that this thread cannot see may be tracking `x`, as an op on it would lose the gradient.
+inline void require_reachable(std::string_view op, const AnyTensor& x) {
+  const Body& body = x.body();
+  if (body.library != &unclaimed_id || (body.recorded_on != 0 && body.recorder != &thread_levels))
+    check_foreign(op, body);
 }
 
 /// Whether a running level of this thread differentiates through `x`.

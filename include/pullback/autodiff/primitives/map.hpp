@@ -90,12 +90,12 @@ struct MapResult<F, X, std::index_sequence<I...>> {
 
   /// Takes `dy` by value: if no one else holds it, one gradient is written over it.
   MapBackward<X, count> backward(X dy, Wanted wanted = {(I < count)...}) const {
-    std::array<X, count> terms = slopes(std::move(dy), wanted);
+    std::array<X, count> terms = slopes(dy, wanted);
     MapBackward<X, count> gradients;
     for (std::size_t i = 0; i < count; ++i) {
       if (!wanted[i]) continue;
-      const Shape& shape = input(i).shape();
-      gradients.inputs[i] = terms[i].shape() == shape ? std::move(terms[i]) : sum_to(terms[i], shape);
+      if (const Shape& shape = input(i).shape(); terms[i].shape() != shape) terms[i] = sum_to(terms[i], shape);
+      gradients.inputs[i].emplace(std::move(terms[i]));
     }
     return gradients;
   }
@@ -104,7 +104,8 @@ struct MapResult<F, X, std::index_sequence<I...>> {
     X total;
     for (std::size_t i = 0; const X* dx : {&tangents...}) {
       if (dx->defined()) {
-        const X term = slopes(*dx, {(I == i)...})[i];
+        X t = *dx;
+        const X term = slopes(t, {(I == i)...})[i];
         total = total.defined() ? total + term : term;
       }
       ++i;
@@ -115,8 +116,8 @@ struct MapResult<F, X, std::index_sequence<I...>> {
  private:
   const X& input(std::size_t i) const { return saved[i].get(name); }
 
-  /// `t`, which broadcasts to the output's shape, times the slope in each wanted input.
-  std::array<X, count> slopes(X t, Wanted wanted) const {
+  /// `t` times the slope in each wanted input, at the output's shape. It may take `t` away.
+  std::array<X, count> slopes(X& t, Wanted wanted) const {
     const std::array<const X*, count> x{&input(I)...};
     if constexpr (BaseRule<F>) {
       if (pullback::is_tracked(name, t, *x[I]...)) return recorded_slopes(t, wanted);
