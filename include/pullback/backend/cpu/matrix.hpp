@@ -83,19 +83,24 @@ namespace copy_detail {
 /// For rows of at least a register, dense on one side and with a short step on the other. A row's last register
 /// overlaps the one before it.
 template <class From, class To>
-PULLBACK_NOINLINE void comb_rows(const Matrix& from, const Matrix& to) {
+PULLBACK_NOINLINE PULLBACK_FLATTEN void comb_rows(const Matrix& from, const Matrix& to) {
   const Index step = from.col_stride * to.col_stride, last = to.cols - lanes<float>;
-  const bool gathers = to.col_stride == 1;
-  const Comb comb(step);
-  for (Index i = 0; i < to.rows; ++i) {
-    const From* source = from.row<From>(i);
-    To* target = to.row<To>(i);
-    for (Index next = 0; next < last + lanes<float>; next += lanes<float>) {
-      const Index j = std::min(next, last);
-      if (gathers) store(target + j, comb.load(source + j * step));
-      else comb.store(target + j * step, load(source + j));
+  const auto each_register = [&](const auto& move) __attribute__((always_inline)) {
+    for (Index i = 0, rows = to.rows; i < rows; ++i) {
+      const From* source = from.row<From>(i);
+      To* target = to.row<To>(i);
+      for (Index j = 0; j < last; j += lanes<float>) move(source, target, j);
+      move(source, target, last);
     }
-  }
+  };
+  const auto with = [&](const Comb& comb, Index by) __attribute__((always_inline)) {
+    if (to.col_stride == 1)
+      each_register([&](auto* source, To* target, Index j) { store(target + j, comb.load(source + j * by)); });
+    else each_register([&](auto* source, To* target, Index j) { comb.store(target + j * by, load(source + j)); });
+  };
+  // The commonest step is compiled with its masks as constants.
+  static constexpr Comb alternate(2);
+  step == 2 ? with(alternate, 2) : with(Comb(step), step);
 }
 #endif
 

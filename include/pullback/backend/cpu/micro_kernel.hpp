@@ -100,7 +100,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
     for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
       Pack<S> right[Packs];  // NOLINT(modernize-avoid-c-arrays)
       PULLBACK_UNROLL
-      for (Index j = 0; j < Packs; ++j) right[j] = load(b + j * width);
+      for (Index j = 0; j < Packs; ++j) right[j] = in_register(load(b + j * width));
       PULLBACK_UNROLL
       for (Index i = 0; i < Rows; ++i) {
         S unit;
@@ -150,6 +150,7 @@ PULLBACK_NOINLINE void multiply(const Product<E>& p) {
   Index row = 0;
   // The last 8 rows run faster as 4 + 4 than as 6 + 2.
   for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) multiply_rows<E, tile_rows>(p, row);
+  if (p.rows - row == 5) return multiply_rows<E, 5>(p, row);
   for (; p.rows - row >= 4; row += 4) multiply_rows<E, 4>(p, row);
   for (; p.rows - row >= 2; row += 2) multiply_rows<E, 2>(p, row);
   if (row < p.rows) multiply_rows<E, 1>(p, row);
