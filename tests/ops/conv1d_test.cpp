@@ -172,12 +172,12 @@ TEST_CASE("convolution kernels across every block boundary") {
       check_kernels(call, sizes);
     };
     check({.stride = 2, .padding = 1}, {1, 197, 201, 45, 3});                 // ranges of channels
-    check({.padding = {5, 2}, .dilation = 2}, {2, 7, 27, 1101, 3});           // blocks of positions
+    check({.padding = {5, 2}, .dilation = 2}, {2, 7, 27, 2101, 3});           // blocks of positions
     check({.padding = 1}, {75, 5, 35, 7, 3});                                 // many short items
     check({.stride = 5}, {2, 1, 33, 1403, 10});                               // phases that share a product
     check({.stride = 18, .padding = 3}, {1, 2, 9, 1403, 20});                 // a stride wider than a register
     check({.padding = Padding::causal, .dilation = 70}, {1, 3, 17, 301, 3});  // a segment for each tap
-    check({.padding = Padding::causal, .groups = 275}, {3, 1, 1, 37, 3});     // ranges of groups
+    check({.padding = Padding::causal, .groups = 275}, {3, 1, 1, 85, 3});     // ranges of groups
     check({.padding = 15, .groups = 17}, {2, 1, 1, 301, 35});                 // a long kernel
     check({.stride = 2, .padding = 2, .groups = 2}, {1, 1, 2, 9001, 4});      // blocks of one long signal
     check({.padding = Padding::same, .dilation = 70, .groups = 19}, {1, 2, 1, 201, 2});

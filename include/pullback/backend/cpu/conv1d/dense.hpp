@@ -56,6 +56,7 @@ class Dense {
     const Index tasks = outs_.count() * pass_.plan.groups * pass_.batch() * blocks_.count();
     const Crew crew(tasks, cycles_);
     const PerWorker<E> windows(crew, window_rows() * pitch_);
+    // The room for sums also serves for gathering a strided input.
     const PerWorker<S> sums(
         crew, std::max(band_rows * (across_ ? outs_.length : blocks_.length), across_ ? 0 : pass_.ins() * pitch_));
     const PerWorker<Term<E>> terms(crew, stencil_.kernel());
@@ -101,6 +102,7 @@ class Dense {
   void pack_weights() const {
     const View w = pass_.weight;
     const std::array strides = pass_.strides_of(w);
+    const bool runs_along_rows = std::abs(strides[2]) < std::abs(strides[1]);
     const Chunks rows = Chunks::balanced(pass_.outs(), strip_cols<E>, strip_cols<E>);
     const Crew crew(pass_.plan.groups * rows.count(), w.size() / 2);
     const PerWorker<S> buffers(crew, rows.size(0) * pass_.ins());
@@ -111,9 +113,7 @@ class Dense {
         const Matrix tap{data, w.type, rows.size(chunk), pass_.ins(), strides[1], strides[2]};
         E* to = weights_of(group, k) + first * depth_;
         if (across_) pack_right(with_a_dense_axis(tap, buffers[worker]).transposed(), to, strip_cols<E>);
-        else
-          pack_rows(std::abs(strides[2]) < std::abs(strides[1]) ? tap : with_a_dense_axis(tap, buffers[worker]), to,
-                    depth_);
+        else pack_rows(runs_along_rows ? tap : with_a_dense_axis(tap, buffers[worker]), to, depth_);
       }
     });
   }

@@ -14,30 +14,32 @@ template <Unit E>
 class DenseGradient {
   using S = Sum<E>;
   static constexpr Index width = lanes<S>, unit_bytes = sizeof(E), element_bytes = unit_bytes / unit_depth<E>;
-  static constexpr Index most_channels = 192, most_depth = 256 * unit_depth<E>;
+  // Packed dy^T is at most 512 KB, which stays in L2 beside the window.
+  static constexpr Index most_ins = 192, most_outs = 2048 / unit_bytes, most_depth = 256 * unit_depth<E>;
 
  public:
   explicit DenseGradient(const Pass& pass)
       : pass_(pass),
         stencil_(pass.plan, pass.weight.size(2), pass.out.size(2)),
-        ins_(Chunks::balanced(pass.ins(), most_channels, tile_rows)),
-        outs_(Chunks::balanced(pass.outs(), most_channels, strip_cols<E>)),
+        ins_(Chunks::balanced(pass.ins(), most_ins, tile_rows)),
+        outs_(Chunks::balanced(pass.outs(), most_outs, strip_cols<E>)),
         blocks_(Chunks::balanced(stencil_.positions, most_depth, width * unit_depth<E>)),
         items_(Chunks::balanced(pass.batch(), most_depth / blocks_.size(0))),
         pitch_((ceil_div(units<E>(blocks_.size(0) + stencil_.reach + 1), width) | 1) * width),
         row_(round_up(outs_.size(0), width)),
         share_size_((ins_.size(0) * stencil_.kernel() + 1) * row_) {
     // Enough shares to keep threads busy, but each long enough to pay for adding it.
-    const Index most = std::min(ceil_div(16, parts()), ceil_div(pass.batch() * stencil_.positions, 256));
+    const Index tasks = std::clamp<Index>(cycles() / 4'000'000, 8, 256);
+    const Index most = std::min(ceil_div(tasks, parts()), ceil_div(pass.batch() * stencil_.positions, 256));
     const Index steps = items_.count() * blocks_.count();
     shares_ = Chunks::balanced(steps, ceil_div(steps, most));
   }
 
   void run() const {
     const Index kernel = stencil_.kernel();
-    const Index cycles = pass_.out.size() / width * (units<E>(pass_.ins() * kernel) + 8) / 2;
+
     const Scratch<S> sums(parts() * shares_.count() * share_size_);
-    const Crew crew(parts() * shares_.count(), cycles);
+    const Crew crew(parts() * shares_.count(), cycles());
     const PerWorker<E> windows(crew, items_.length * window_units()), packed(crew, items_.length * packed_units());
     const PerWorker<Term<E>> terms(crew, items_.length);
     crew.run([&](Index task, int worker) {
@@ -70,6 +72,7 @@ class DenseGradient {
     Term<E>* terms;
   };
 
+  Index cycles() const { return pass_.out.size() / width * (units<E>(pass_.ins() * stencil_.kernel()) + 8) / 2; }
   Index parts() const { return pass_.plan.groups * outs_.count() * ins_.count(); }
   Part part(Index i) const {
     const Index in = i % ins_.count(), out = i / ins_.count() % outs_.count(), group = i / ins_.count() / outs_.count();

@@ -38,11 +38,12 @@ class Depthwise {
     } else {
       blocks_ = Chunks::balanced(stencil.positions, std::max(room, 8 * width + stencil.reach), 8 * width);
       pitch_ = round_up(blocks_.size(0) + stencil.reach, width) + 2 * width;
-      groups_ = Chunks::balanced(groups, std::min<Index>(room / blocks_.size(0), 32));
+      // A short kernel waits on memory, which smaller steps overlap better.
+      groups_ = Chunks::balanced(groups, std::min<Index>(room / blocks_.size(0) / (stencil.kernel() > 8 ? 1 : 2), 32));
       plane_ = groups_.length * pitch_;
     }
-    const Index steps = pass.batch() * blocks_.count();
-    shares_ = Chunks::balanced(steps, ceil_div(steps, ceil_div(8, groups_.count())));
+    const Index steps = pass.batch() * blocks_.count(), tasks = std::clamp<Index>(cycles() / 100'000, 8, 256);
+    shares_ = Chunks::balanced(steps, ceil_div(steps, ceil_div(tasks, groups_.count())));
     sums_pitch_ = across_ ? groups_.length : groups_.length * width;
     for (Index phase = 0; phase < stencil.phases(); ++phase) list_taps(phase);
   }
@@ -52,8 +53,7 @@ class Depthwise {
     const bool has_sums = extras_.weight || extras_.bias;
     const Index sum_rows = has_sums ? weight_rows_ + pass_.ins() : 0, share_size = sum_rows * weight_pitch_;
     const Scratch<W> shares(shares_.count() * share_size);
-    const Index work = pass_.batch() * pass_.plan.groups * stencil_.positions * (weight_rows_ + 4) / width;
-    const Crew crew(groups_.count() * shares_.count(), has_sums ? 2 * work : work);
+    const Crew crew(groups_.count() * shares_.count(), has_sums ? 2 * cycles() : cycles());
     const PerWorker<W> windows(crew, stencil_.segment_count() * pass_.ins() * plane_), spares(crew, 2 * plane_);
     const PerWorker<W> sums(crew, sum_rows * sums_pitch_);
     crew.run([&](Index task, int worker) {
@@ -87,9 +87,10 @@ class Depthwise {
   struct Buffers {
     W* window;  // [segment][input], then a plane
     W* spare;   // two planes
-
-    W* sums;  // a register for each line: [output][input][tap], then [input] for the bias
+    W* sums;    // a register for each line: [output][input][tap], then [input] for the bias
   };
+
+  Index cycles() const { return pass_.batch() * pass_.plan.groups * stencil_.positions * (weight_rows_ + 4) / width; }
 
   /// Lists a phase's taps of all the inputs, chain by chain.
   void list_taps(Index phase) {

@@ -72,15 +72,18 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
   const W *const source = f.window.template row<W>(0), *const weights = f.weights;
   S* const target = reinterpret_cast<S*>(f.out.data);
   const FilterTap *const begin = f.taps.data(), *const end = begin + f.taps.size();
-  for (; first + Registers <= to.length(); first += Registers) {
+  // Only a tile of one register may end partway along the positions.
+  constexpr bool is_whole = !Across && Registers > 1;
+  const Index length = is_whole ? to.positions / lanes<W> : to.length();
+  for (; first + Registers <= length; first += Registers) {
     for (Index line = 0; line < to.count(); ++line) {
       f.ahead->step();
+      const Index left = is_whole ? lanes<W> : to.left(line, first);
       Pack<W> outputs[Registers], x[Registers];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
       PULLBACK_UNROLL
       for (Index i = 0; i < Registers; ++i) {
         outputs[i] = from.of_groups(f.bias, line);
-        if constexpr (HasSums)
-          x[i] = load(reinterpret_cast<const S*>(f.x.data) + with.offset(line, first + i), to.left(line, first + i));
+        if constexpr (HasSums) x[i] = load(reinterpret_cast<const S*>(f.x.data) + with.offset(line, first + i), left);
       }
       W* const sums = HasSums ? f.sums + line * lanes<W> : nullptr;
       for (const FilterTap* tap = begin; tap != end;) {
@@ -108,8 +111,7 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
       }
       if (HasSums && target == nullptr) continue;
       PULLBACK_UNROLL
-      for (Index i = 0; i < Registers; ++i)
-        store(target + to.offset(line, first + i), outputs[i], to.left(line, first + i));
+      for (Index i = 0; i < Registers; ++i) store(target + to.offset(line, first + i), outputs[i], left);
     }
   }
   return first;
