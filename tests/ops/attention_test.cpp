@@ -85,6 +85,77 @@ TEST_CASE("attention takes empty tensors") {
   }
 }
 
+TEST_CASE("attention that is split among many tasks equals its definition, with the same bits on any threads") {
+  const auto check_split = [](const Sizes& n, const pb::Shape& bias_shape, const pb::Attention& op) {
+    const Doubles q = random_values({n.batch, n.kv_heads * n.group, n.queries, n.width});
+    const pb::Shape keys{n.batch, n.kv_heads, n.keys, n.width};
+    const std::vector<Argument> arguments{
+        {q}, {random_values(keys)}, {random_values(keys)}, {random_values(bias_shape)}};
+    const Attend attend{op};
+    const auto run = [&, dy = random_values(q.shape())] {
+      return run_in_double(subject_of<false, false, false, true>(attend), arguments,
+                           [&](const pb::Shape&) { return dy; });
+    };
+    const Outcome actual = run(), expected = (pb::UseDefinitions(), run());
+    for (std::size_t i = 0; i < actual.size(); ++i) CHECK(close(actual[i], expected[i], 1e-12));
+    for (const int threads : {1, 2}) {
+      const Outcome fewer = (pb::ThreadLimit(threads), run());
+      for (std::size_t i = 0; i < actual.size(); ++i) CHECK(same(fewer[i], actual[i]));
+    }
+  };
+  check_split({2, 2, 2, 261, 523, 3}, {261, 523}, {.dropout = 0.2, .dropout_key = rng().draw()});
+  check_split({1, 2, 1, 801, 801, 2}, {2, 1, 801}, {.causal = true, .window = 300});
+  check_split({2, 1, 1, 800, 800, 2}, {800}, {.causal = true, .lengths = {790, 10, 200, 600}});
+  check_split({1, 1, 71, 2, 3001, 5}, {3001}, {.causal = true, .window = 1700, .slopes = pb::alibi_slopes(71)});
+  check_split({1, 1, 2, 3, 2500, 5}, {2500}, {.lengths = {1, 0, 2}, .key_lengths = {2300, 150, 50}});
+}
+
+TEST_CASE("attention's tangent holds when only some inputs move") {
+  const pb::Attention op{.causal = true};
+  const std::array at{random_values({1, 2, 9, 3}), random_values({1, 1, 11, 3}), random_values({1, 1, 11, 4}),
+                      random_values({9, 11})};
+  const auto out = op.forward(at[0], at[1], at[2], at[3]);
+  for (unsigned moving = 0; moving < 16; ++moving) {
+    std::array<Doubles, 4> along;
+    for (std::size_t i = 0; i < 4; ++i)
+      if ((moving >> i & 1U) != 0) along[i] = random_values(at[i].shape());
+    const auto output_at = [&](double step) {
+      const auto moved = [&](std::size_t i) { return along[i].defined() ? at[i] + along[i] * step : at[i]; };
+      return op.forward(moved(0), moved(1), moved(2), moved(3)).output;
+    };
+    CHECK(
+        close(out.tangent(along[0], along[1], along[2], along[3]), (output_at(1e-5) - output_at(-1e-5)) / 2e-5, 1e-8));
+  }
+}
+
+TEST_CASE("attention lays its results out like its inputs") {
+  const auto length_major = [](Index heads, Index width) {
+    return pb::transpose(pb::normal<pb::bfloat16>({2, 5, heads, width}, rng()), 1, 2);
+  };
+  const auto q = length_major(4, 8), k = length_major(2, 8), v = length_major(2, 3);
+  const pb::AttentionOutput<pb::bfloat16> out = pb::Attention{}.forward(q, k, v);
+  const pb::AttentionBackward<pb::bfloat16> gradients = out.backward(out.output);
+  for (const auto& x : {out.output, *gradients.query, *gradients.key, *gradients.value, out.tangent(q, k, v)})
+    CHECK(pb::transpose(x, 1, 2).is_contiguous());
+  static_assert(std::same_as<decltype(out.row_max), Floats> &&
+                std::same_as<decltype(gradients.bias), std::optional<Floats>>);
+}
+
+TEST_CASE("an offset shared by all values does not swamp bfloat16 gradients") {
+  const auto coarse = [](const Doubles& x) { return pb::cast<double>(pb::cast<pb::bfloat16>(x)); };
+  const pb::Shape shape{1, 2, 40, 16};
+  const std::vector<Argument> arguments{
+      {coarse(random_values(shape))}, {coarse(random_values(shape))}, {coarse(random_values(shape, 30, 32))}, {}};
+  const Doubles dy = coarse(random_values(shape));
+  const Attend attend{{.causal = true}};
+  const Subject op = subject_of<false, false, false, true>(attend);
+  const Outcome expected = (pb::UseDefinitions(), run_in_double(op, arguments, [&](const pb::Shape&) { return dy; }));
+  const auto narrow = [&](std::size_t i) { return pb::cast<pb::bfloat16>(arguments[i].values); };
+  const auto gradients = attend.op.forward(narrow(0), narrow(1), narrow(2)).backward(pb::cast<pb::bfloat16>(dy));
+  CHECK(close(*gradients.query, expected[1], tolerance_of(pb::DType::BFloat16)));
+  CHECK(close(*gradients.key, expected[2], tolerance_of(pb::DType::BFloat16)));
+}
+
 TEST_CASE("a query that sees no key gives zero, and no NaN") {
   const Floats bias = Floats::from({2, 2}, {-infinity, -infinity, 0, 0});
   for (const auto& out : {with_equal_scores({}, 2, {1, 3}, bias), with_equal_scores({}, 2, {1, 3}, {}, bias == 0)}) {
@@ -193,6 +264,7 @@ TEST_CASE("attention names what does not fit") {
   CHECK_FAILS_WITH("window cannot be negative", with({.window = -1}));
   CHECK_FAILS_WITH("scale must be finite", with({.scale = 1e39}));
   CHECK_FAILS_WITH("softcap must be finite and not negative", with({.softcap = -1}));
+  CHECK_FAILS_WITH("too small to divide float scores by", with({.softcap = 1e-50}));
   CHECK_FAILS_WITH("each of the 4 query heads, but got 2", with({.slopes = {1, 2}}));
   CHECK_FAILS_WITH("slopes must be finite", with({.slopes = {1, 2, 3, NAN}}));
   CHECK_FAILS_WITH("dropout must be from 0 to 1", with({.dropout = 1.5}));
@@ -206,6 +278,7 @@ TEST_CASE("attention names what does not fit") {
   CHECK_FAILS_WITH("more than 2^56 elements", pb::attention(vast, vast, vast));
 
   const auto out = pb::Attention{}.forward(q, k, k);
+  CHECK_FAILS_WITH("a tangent must have its input's shape", out.tangent(k, {}, {}));
   CHECK_FAILS_WITH("dy must have the output's shape [2,4,5,8]", out.backward(k));
   k.assign(Floats::ones({}));
   CHECK_FAILS_WITH("has been written to", out.backward(q));

@@ -67,6 +67,8 @@ struct Attention {
     plan.most_distance = window > 0 ? std::min(window - 1, farthest) : farthest;
     plan.least_distance = causal ? 0 : -plan.most_distance;
     plan.scale = scale.value_or(1 / std::sqrt(static_cast<double>(std::max<Index>(plan.width, 1))));
+    if (softcap > 0 && !is_finite(std::max(std::abs(plan.scale), 1.0) / softcap))
+      fail(name, "a softcap of ", softcap, " is too small to divide ", q.dtype(), " scores by");
     plan.softcap = softcap;
     plan.slopes = slopes;
     plan.dropout = static_cast<float>(dropout);

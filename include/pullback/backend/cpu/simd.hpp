@@ -485,6 +485,11 @@ inline Pack<float> pair_up(Pack<float> first, Pack<float> second) {
   return Pack<float>::of(_mm512_castsi512_ps(_mm512_permutexvar_epi16(interleave, halves)));
 }
 
+/// As `store`, but cheaper, as subnormals become zero. The dot instruction takes them for zero anyway.
+PULLBACK_INLINE void store_for_dot(bfloat16* to, Pack<float> x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(x.v)));
+}
+
 /// sum + a.first b.first + a.second b.second, for lanes that hold Bf16Pairs.
 PULLBACK_INLINE Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> sum) {
   return Pack<float>::of(_mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v), __builtin_bit_cast(__m512bh, b.v)));
@@ -492,6 +497,7 @@ PULLBACK_INLINE Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> 
 #else
 inline constexpr bool has_bf16_dot = false;
 Pack<float> pair_up(Pack<float> first, Pack<float> second);            // never called
+void store_for_dot(bfloat16* to, Pack<float> x);                       // never called
 Pack<float> dot_pairs(Pack<float> a, Pack<float> b, Pack<float> sum);  // never called
 #endif
 

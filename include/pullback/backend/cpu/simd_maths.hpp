@@ -128,6 +128,15 @@ inline Pack<float> exp_nonpositive(Pack<float> x) {
 }
 inline Pack<double> exp_nonpositive(Pack<double> x) { return exp(x); }
 
+/// As `exp_nonpositive`, with a relative error of 1.1e-4: for results that are then rounded to bfloat16.
+inline Pack<float> coarse_exp_nonpositive(Pack<float> x) {
+  using namespace simd_detail;
+  x = max(x, -88);
+  const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift<float>);
+  const Pack<float> fraction = fma(x, std::numbers::log2e, exponent_shift<float> - shifted);
+  return polynomial(fraction, 1.0F, 0.69328297F, 0.24221137F, 0.05500896F) * power_of_two(shifted);
+}
+
 inline Pack<float> exp2(Pack<float> x) {
   using namespace simd_detail;
   x = min(max(x, -151), 129);

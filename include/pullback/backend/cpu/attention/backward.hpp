@@ -136,12 +136,16 @@ class Backward {
   }
 
   void pack_block(const Columns& columns, Block& block) const {
+    const auto keep = [&](const Matrix& rows, RightBuffer<E>& to) {
+      if (rows.row<W>(0) == logits_.staging) to.pack(rows);
+      else to.refer_or_pack(rows, tile_keys);
+    };
     const Matrix queries = columns.rows(call_.query, logits_.staging);
     block.queries_t.pack(queries.transposed());
-    if (flow_.key) block.queries.pack(queries);
+    if (flow_.key) keep(queries, block.queries);
     const Matrix dy = columns.rows(flow_.dy, logits_.staging);
     if (flow_.needs_logits_gradient()) block.dy_t.pack(dy.transposed());
-    if (flow_.value) block.dy.pack(dy);
+    if (flow_.value) keep(dy, block.dy);
     block.statistics.read(columns, call_.results);
   }
 
@@ -155,7 +159,7 @@ class Backward {
     W* const for_bias = flow_.bias ? logits_.spare : nullptr;
     const W *const kept = logits_.kept, *const derivatives = logits_.derivatives;
     for (Index col = 0; col < cols; col += lanes<W>) {
-      const auto probability = statistics.probabilities(tile.col + col, logits_.factor);
+      const auto probability = statistics.template probabilities<E>(tile.col + col, logits_.factor);
       const Pack<W> dot = dots != nullptr ? load(dots + col) : 0;
       const auto gradient = [&](Index row) -> Pack<W> {
         const Index at = row + col;

@@ -55,7 +55,7 @@ struct Left {
 template <Unit E>
 PULLBACK_INLINE void store_in_row(Sum<E>* row, Index col, Pack<Sum<E>> x) {
   if constexpr (Wide<E>) store(row + col, x);
-  else store(reinterpret_cast<bfloat16*>(row) + col, x);
+  else store_for_dot(reinterpret_cast<bfloat16*>(row) + col, x);
 }
 
 template <Unit E>

@@ -30,7 +30,7 @@ struct Running {
     const Pack<W> decay = select(before == -infinity<W>, 1, exp_nonpositive(before - shift));
     store(row_max + col, after);
     store(row_sum + col, load(row_sum + col) * decay);
-    if (min_of_lanes(decay) != 1) scale_sums(col, end, decay);
+    if (any_lane(decay != 1)) scale_sums(col, end, decay);
     return shift;
   }
 
@@ -118,7 +118,7 @@ class Forward {
       const Pack<W> shift = running.raise(tile.col + col, tile.col + cols, scaled(max(even, odd), factor));
 
       Pack<W> sum = 0;
-      const auto power = [&](Index at) { return exp_nonpositive(scaled(load(x + at), factor) - shift); };
+      const auto power = [&](Index at) { return power_of<E>(load(x + at), factor, shift); };
       for (Index at = col; at < size; at += 2 * pitch) {
         const bool has_second = at + pitch < size;
         Pack<W> first = power(at), second = has_second ? power(at + pitch) : 0;

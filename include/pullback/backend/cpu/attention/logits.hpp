@@ -49,6 +49,13 @@ PULLBACK_INLINE Pack<W> scaled(Pack<W> x, Pack<W> factor) {
   return fma(x, factor, 0);
 }
 
+/// exp(value factor - shift), as exactly as a unit needs it.
+template <Unit E>
+PULLBACK_INLINE Pack<Sum<E>> power_of(Pack<Sum<E>> value, Pack<Sum<E>> factor, Pack<Sum<E>> shift) {
+  if constexpr (Wide<E>) return exp_nonpositive(scaled(value, factor) - shift);
+  else return coarse_exp_nonpositive(scaled(value, factor) - shift);
+}
+
 /// A block's saved statistics, from which its probabilities follow. Those past its last column are zero.
 template <Wide W>
 struct Statistics {
@@ -63,9 +70,10 @@ struct Statistics {
   }
 
   /// A function from a pack of `Logits::values`, of the columns from `col` on, to their probabilities.
+  template <Unit E>
   auto probabilities(Index col, Pack<W> factor) const {
     return [factor, shift = shift_for(load(row_max.data() + col)), inverse = inverse_of(load(row_sum.data() + col))](
-               Pack<W> value) { return exp_nonpositive(scaled(value, factor) - shift) * inverse; };
+               Pack<W> value) { return power_of<E>(value, factor, shift) * inverse; };
   }
 };
 
@@ -172,24 +180,21 @@ class Logits {
   }
 
   void hide_out_of_reach(const Tile& tile) const {
-    const Columns columns = tile.columns;
-    const auto hide = [&](Index key, Range cols) {
-      W* const row = values + (key - tile.keys.begin) * pitch;
-      for (Index col = cols.begin / lanes<W> * lanes<W>; col < cols.end; col += lanes<W>) {
-        const Pack<W> lane = Pack<W>::ramp(static_cast<W>(col));
-        store(row + col, select(lane < cols.begin || lane >= cols.end, load(row + col), -infinity<W>));
-      }
-    };
-    // The first columns do not see the last keys, nor the last columns the first keys.
-    for (Index key = tile.keys.end - 1; key >= tile.keys.begin; --key) {
-      const Index first = columns.seeing({key, key + 1}).begin;
-      if (first == 0) break;
-      hide(key, {0, first});
-    }
-    for (Index key = tile.keys.begin; key < tile.keys.end; ++key) {
-      const Index end = columns.seeing({key, key + 1}).end;
-      if (end == columns.count) break;
-      hide(key, {end, columns.count});
+    // Row r is seen by the columns of `first_row`, moved along by r groups.
+    const Range first_row = tile.columns.reach_of({tile.keys.begin, tile.keys.begin + 1});
+    const Index rows = tile.keys.size(), cols = tile.columns.count, group = call_.plan.group;
+    const Pack<W> step = group;
+    for (Index col = 0; col < cols; col += lanes<W>) {
+      W* const x = values + col;
+      // The first columns do not see the last keys, nor the last columns the first keys.
+      Index edge = first_row.begin + (rows - 1) * group - col;
+      Pack<W> lane = Pack<W>::ramp(static_cast<W>(-edge));
+      for (Index row = rows - 1; row >= 0 && edge > 0; --row, edge -= group, lane += step)
+        store(x + row * pitch, select(lane < 0, -infinity<W>, load(x + row * pitch)));
+      edge = first_row.end - col;
+      lane = Pack<W>::ramp(static_cast<W>(-edge));
+      for (Index row = 0; row < rows && edge < std::min(lanes<W>, cols - col); ++row, edge += group, lane -= step)
+        store(x + row * pitch, select(lane < 0, load(x + row * pitch), -infinity<W>));
     }
   }
 

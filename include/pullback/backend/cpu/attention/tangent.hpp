@@ -85,7 +85,7 @@ class Tangent {
     const W *const kept = logits_.kept, *const derivatives = logits_.derivatives;
     const W* const bias = along_.bias ? logits_.read(tile, along_.bias) : nullptr;
     for (Index col = 0; col < cols; col += lanes<W>) {
-      const auto probability = block.statistics.probabilities(tile.col + col, logits_.factor);
+      const auto probability = block.statistics.template probabilities<E>(tile.col + col, logits_.factor);
       Pack<W> mean = 0;
       const auto weights = [&](Index at, Pack<W>& p, Pack<W>& moved) {
         p = probability(load(x + at));

@@ -15,7 +15,7 @@ inline constexpr Index block_cols = 64;
 inline constexpr Index panel_blocks = 4;
 inline constexpr Index panel_cols = panel_blocks * block_cols;
 inline constexpr Index tile_keys = 128;
-inline constexpr Index pitch = block_cols;  // between the rows of a tile
+inline constexpr Index pitch = block_cols + 16;  // between a tile's rows: no power of two, to use all cache sets
 // Along the edge of a causal or sliding window, tiles follow it in steps of this many keys and columns.
 inline constexpr Index step_keys = 32, step_cols = 16;
 
@@ -65,11 +65,10 @@ struct Columns {
     return exact.within(all_keys()).widened(2).within(all_keys());
   }
 
-  /// The columns that see some of these keys.
-  Range seeing(Range keys) const {
+  /// The columns that see some of these keys, were there any number of columns on either side of these.
+  Range reach_of(Range keys) const {
     const auto column_at = [&](Index position) { return (position - sequence->position(0)) * plan->group - first; };
-    return Range{column_at(keys.begin + plan->least_distance), column_at(keys.end + plan->most_distance)}.within(
-        {0, count});
+    return {column_at(keys.begin + plan->least_distance), column_at(keys.end + plan->most_distance)};
   }
 
   /// Calls `f(column, head, query)`, with the head and the query as the tensors index them.
@@ -153,7 +152,9 @@ void for_each_tile(const Columns& panel, Range keys, const Pack& pack, const Vis
       const Columns block = panel.block(i);
       const Range seen = block.keys_seen().within(run);
       const auto step_end = [&](Index key) { return std::min(seen.end, round_up(key + 1, step_keys)); };
-      const auto cols_at = [&](Index key) { return block.seeing({key, step_end(key)}).widened(step_cols); };
+      const auto cols_at = [&](Index key) {
+        return block.reach_of({key, step_end(key)}).within({0, block.count}).widened(step_cols);
+      };
       for (Index key = seen.begin, end = 0; key < seen.end; key = end) {
         const Range cols = cols_at(key);
         for (end = step_end(key); end < seen.end && cols_at(end) == cols;) end = step_end(end);
