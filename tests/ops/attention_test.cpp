@@ -106,6 +106,7 @@ TEST_CASE("attention that is split among many tasks equals its definition, with 
   check_split({2, 2, 2, 261, 523, 3}, {261, 523}, {.dropout = 0.2, .dropout_key = rng().draw()});
   check_split({1, 2, 1, 801, 801, 2}, {2, 1, 801}, {.causal = true, .window = 300});
   check_split({2, 1, 1, 800, 800, 2}, {800}, {.causal = true, .lengths = {790, 10, 200, 600}});
+  check_split({1, 2, 1, 1, 1100, 37}, {1100}, {.causal = true});
   check_split({1, 1, 71, 2, 3001, 5}, {3001}, {.causal = true, .window = 1700, .slopes = pb::alibi_slopes(71)});
   check_split({1, 1, 2, 3, 2500, 5}, {2500}, {.lengths = {1, 0, 2}, .key_lengths = {2300, 150, 50}});
 }

@@ -144,6 +144,30 @@ void multiply(const Left<E>& a, const Right<E>& b, Index depth, const Target<Sum
                            .start_row = c.stride});
 }
 
+/// A tile's product by one dot product for each element, which uses every lane however few the columns are.
+/// The keys' rows are dense, and `column` has room for one.
+template <Unit E>
+PULLBACK_NOINLINE void multiply_by_dots(const Tile& tile, const Left<E>& keys, const Right<E>& queries, Index depth,
+                                        Sum<E>* column, Sum<E>* to) {
+  using W = Sum<E>;
+  const Index rows = tile.keys.size(), length = units<E>(depth);
+  const Left<E> first = keys.from_row(tile.row);
+  for (Index row = 0; row < rows; ++row) store(to + row * pitch, Pack<W>(0));
+  for (Index col = 0; col < tile.columns.count; ++col) {
+    for (Index j = 0; j < length; ++j)
+      std::memcpy(column + j, queries.data + j * queries.step + tile.col + col, sizeof(W));
+    for (Index row = 0; row < rows; ++row) {
+      const auto* key = reinterpret_cast<const W*>(first.from_row(row).data);
+      Pack<W> sum = 0;
+      for (Index j = 0; j < length; j += lanes<W>) {
+        if constexpr (Wide<E>) sum = fma(load(key + j, length - j), load(column + j, length - j), sum);
+        else sum = dot_pairs(load(key + j, length - j), load(column + j, length - j), sum);
+      }
+      to[row * pitch + col] = sum_of_lanes(sum);
+    }
+  }
+}
+
 /// The product of a tile's rows of `keys` and its columns of `queries`, in whole packs.
 template <Unit E>
 void multiply(const Tile& tile, const Left<E>& keys, const Right<E>& queries, Index depth, Sum<E>* to,
