@@ -111,7 +111,7 @@ def compare_finetuning(folder, rows, lr):
         judge(f"tuned loss {tuned:.4f}, from {ours[0]:.4f}, against PyTorch's", abs(tuned - loss_of(model)), 0.01)
 
         print("with --lora")
-        finetune(folder, rows[:2].repeat(4, 1), f"{scratch}/lora", "--lora", "4", "--lr", str(10 * lr))
+        finetune(folder, rows[:2].repeat(20, 1), f"{scratch}/lora", "--lora", "4", "--lr", str(10 * lr))
         merged, expected = load_whole(f"{scratch}/lora"), load_whole(folder).state_dict()
         adapters = load_file(f"{scratch}/lora/lora/adapters.safetensors")
         for name in [name.removesuffix(".lora_A.weight") for name in adapters if "lora_A" in name]:
