@@ -35,8 +35,9 @@ void add_tangent_rows() {
       "rms_norm", [](const Floats& x, const Floats& w) { return pb::rms_norm(x, w); }, Shape{1024, 576}, Shape{576});
   const Shape heads{2, 8, 512, 64};
   add_tangent_rows(
-      "attention", [](const Floats& q, const Floats& k, const Floats& v) { return pb::attention(q, k, v, {.causal = true}); },
-      heads, heads, heads);
+      "attention",
+      [](const Floats& q, const Floats& k, const Floats& v) { return pb::attention(q, k, v, {.causal = true}); }, heads,
+      heads, heads);
   const auto ids = pb::cast<std::int32_t>(pb::uniform({2048}, rng(), 0, 8));
   add_tangent_rows(
       "expert_projection", [ids](const Floats& x, const Floats& w) { return pb::expert_projection(x, ids, w); },
@@ -60,18 +61,22 @@ void sixteen_blocks(benchmark::State& state, bool checkpoints) {
   constexpr Index rows = 1024, width = 128, hidden = 4 * width, blocks = 16;
   struct Block {
     Floats scale = leaf<float>({width}), up = leaf<float>({hidden, width}), down = leaf<float>({width, hidden});
-    Floats operator()(const Floats& x) const { return x + pb::linear(pb::tanh(pb::linear(pb::rms_norm(x, scale), up)), down); }
+    Floats operator()(const Floats& x) const {
+      return x + pb::linear(pb::tanh(pb::linear(pb::rms_norm(x, scale), up)), down);
+    }
   };
   const std::array<Block, blocks> model;
   const Floats x = random({rows, width});
-  const std::size_t before = pb::memory_use().live;
-  pb::reset_peak_memory();
-  for ([[maybe_unused]] auto iteration : state) {
+  const auto step = [&] {
     pb::Tape tape;
     Floats y = x;
     for (const Block& block : model) y = checkpoints ? pb::checkpoint(block, y) : block(y);
     benchmark::DoNotOptimize(tape.backward(pb::sum(y)));
-  }
+  };
+  const std::size_t before = pb::memory_use().live;
+  pb::reset_peak_memory();
+  step();  // fills the pool
+  for ([[maybe_unused]] auto iteration : state) step();
   state.counters["peak_MB"] = 1e-6 * static_cast<double>(pb::memory_use().peak - before);
 }
 
