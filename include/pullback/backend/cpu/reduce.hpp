@@ -73,7 +73,7 @@ namespace reduce_detail {
 
 // One pass reduces at most this many elements along or across rows, and later passes reduce the partial results.
 // That bounds the rounding error, and splits the work the same way at any thread count.
-inline constexpr Index longest_row = 4096;
+inline constexpr Index longest_row = 256 * lanes<float>;  // 64 steps in each lane of each chain
 inline constexpr Index longest_column = 128;
 
 /// Reduces each dense row of S into `totals`; or each column, continuing from `totals` unless this `is_first`.

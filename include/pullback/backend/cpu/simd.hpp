@@ -405,7 +405,7 @@ Pack<W> from_bits(Words<W> bits) {
 
 /// Adding this rounds a small number to an integer n, and leaves n plus the exponent's bias in the low bits.
 template <Wide W>
-inline constexpr W exponent_shift = std::same_as<W, float> ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+inline constexpr W exponent_shift = static_cast<W>(std::same_as<W, float> ? 0x1.8p23 + 127 : 0x1.8p52 + 1023);
 
 /// 2^n for `shifted` = n + exponent_shift, where that is a normal number; and 0 for the n just below those.
 template <Wide W>
