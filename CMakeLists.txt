@@ -3,6 +3,7 @@ project(pullback VERSION 0.1.0 LANGUAGES CXX)
 
 option(PULLBACK_DEVELOP "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
 option(PULLBACK_IO "Provide pullback::io, which needs nlohmann/json" ON)
+option(PULLBACK_MPI "Provide pullback::distributed, which needs MPI" OFF)
 
 include(cmake/dependencies.cmake)
 pullback_need(Eigen)
@@ -20,6 +21,14 @@ if(PULLBACK_IO OR PULLBACK_DEVELOP)
   add_library(pullback_io INTERFACE)
   add_library(pullback::io ALIAS pullback_io)
   target_link_libraries(pullback_io INTERFACE pullback::pullback nlohmann_json::nlohmann_json)
+endif()
+
+if(PULLBACK_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)  # the C interface is all that is used
+  find_package(MPI REQUIRED COMPONENTS CXX GLOBAL)
+  add_library(pullback_distributed INTERFACE)
+  add_library(pullback::distributed ALIAS pullback_distributed)
+  target_link_libraries(pullback_distributed INTERFACE pullback::pullback MPI::MPI_CXX)
 endif()
 
 if(PULLBACK_DEVELOP)

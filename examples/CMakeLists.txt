@@ -8,3 +8,8 @@ foreach(source IN LISTS programs)
   target_link_libraries(${name} PRIVATE pullback_develop CLI11::CLI11)
   add_dependencies(pullback_examples ${name})
 endforeach()
+
+if(PULLBACK_MPI)
+  target_link_libraries(train_lm PRIVATE pullback::distributed)
+  target_compile_definitions(train_lm PRIVATE PULLBACK_MPI)
+endif()

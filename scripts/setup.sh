@@ -31,7 +31,7 @@ need_libraries() {
   local pair missing=() probe
   probe=$(mktemp -d)
   for pair in "$@"; do
-    echo "find_package(${pair%%:*} QUIET CONFIG)
+    echo "find_package(${pair%%:*} QUIET)
           if(NOT ${pair%%:*}_FOUND)
             file(APPEND \${CMAKE_SOURCE_DIR}/missing \"${pair##*:} \")
           endif()"
@@ -47,6 +47,7 @@ configure() {
   need_programs "${CXX:-c++}:g++" cmake:cmake ninja:ninja-build
   need_libraries Eigen3:libeigen3-dev nlohmann_json:nlohmann-json3-dev CLI11:libcli11-dev doctest:doctest-dev \
     benchmark:libbenchmark-dev
+  case $preset in mpi | ci) need_programs mpirun:openmpi-bin && need_libraries MPI:libopenmpi-dev ;; esac
   cmake -S "$root" --preset "$preset" -G Ninja >&2
 }
 

@@ -28,9 +28,9 @@ struct Flags {
 
   Recipe recipe;
   std::string data, config, out;
-  int threads = pb::num_threads();
+  int threads = 0;  // for the library's default
   Index save_every = 200;
-  bool resume = false;
+  bool resume = false, expert_parallel = false;
 
   /// Takes each flag for which `is_unset(name)` from the run that is being resumed.
   void restore(const std::function<bool(const std::string&)>& is_unset) {

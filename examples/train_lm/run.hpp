@@ -1,12 +1,12 @@
 // One run of train_lm, from its flags to its files.
 #pragma once
 
-#include <examples/models/lfm2_moe.hpp>
 #include <examples/support/memory.hpp>
 #include <examples/support/progress.hpp>
 #include <examples/support/stop_request.hpp>
 #include <examples/train_lm/evaluate.hpp>
 #include <examples/train_lm/flags.hpp>
+#include <examples/train_lm/ranks.hpp>
 #include <iostream>
 
 namespace train_lm {
@@ -19,52 +19,56 @@ class Run {
   using Options = typename Model::Options;
 
  public:
-  explicit Run(Flags flags) : flags_(std::move(flags)) {
-    recipe_.for_each([&](const std::string& name, const auto& value) { state_.require(name, value); });
-    state_.require("the text's fingerprint", support::fingerprint(text_));
-    state_.require("the config's fingerprint", support::fingerprint(saved_config()));
-    state_.add("model", model_).add("optimizer", optimizer_).add("batches", batches_);
-    state_.add("history", history_).add("data", data_path_);
-    if (flags_.resume) state_.load(Path(flags_.out) / support::OutputFolder::state_file);
+  Run(Flags flags, Ranks<B>& ranks) : flags_(std::move(flags)), ranks_(ranks) {
+    if (flags_.resume) load();
     data_path_ = flags_.data.empty() ? "" : std::filesystem::absolute(flags_.data).string();
-    if (!flags_.out.empty()) claim(flags_.out, flags_.resume);
+    if (flags_.out.empty()) return;
+    if (ranks_.is_leader()) out_.emplace(flags_.out, flags_.resume);
+    if (!flags_.resume) save();  // from here on, the run can be resumed however it ends
   }
 
   /// Returns the exit status.
   int to_the_end() {
-    Index size = 0;
-    for (const pb::NamedTensor& parameter : pb::parameters(model_)) size += parameter.tensor.size();
-    std::cout << "training " << size << " parameters on " << training_text().size() << " bytes in " << recipe_.dtype
-              << ", threads: " << pb::num_threads() << '\n';
-
-    {
-      const StopRequest stop;
-      recipe_.dtype == "bf16" ? train<pb::bfloat16>() : train<float>();
-      if (StopRequest::signal() != 0 && !out_) claim(unused_rescue_folder(), false);
-      if (out_) state_.save(*out_ / support::OutputFolder::state_file);
+    if (!train_and_save()) {
+      if (out_)
+        std::cerr << "stopped after step " << optimizer_.steps()
+                  << "; to continue: examples/run train_lm --resume --out " << out_->path() << '\n';
+      return 128 + (StopRequest::signal() != 0 ? StopRequest::signal() : SIGTERM);
     }
-    if (StopRequest::signal() == 0) return finish(), 0;
-    std::cerr << "stopped after step " << optimizer_.steps() << "; to continue: examples/run train_lm --resume --out "
-              << out_->path() << '\n';
-    return 128 + StopRequest::signal();
+    ranks_.collect(model_);
+    if (ranks_.is_leader()) finish();
+    return 0;
   }
 
  private:
+  /// False if a signal stopped it.
+  bool train_and_save() {
+    const StopRequest stop;
+    recipe_.dtype == "bf16" ? train<pb::bfloat16>() : train<float>();
+    const bool is_stopped = ranks_.any(StopRequest::signal() != 0);
+    if (is_stopped && flags_.out.empty() && ranks_.is_leader()) out_.emplace(unused_rescue_folder());
+    if (is_stopped || !flags_.out.empty()) save();
+    return !ranks_.any(is_stopped);  // waits for the save, as a launcher kills the rest once one rank has failed
+  }
+
   template <pb::Real Activation>
   void train() {
+    if (ranks_.is_leader())
+      std::cout << "training " << parameter_count_ << " parameters on " << training_text().size() << " bytes in "
+                << recipe_.dtype << "; ranks: " << ranks_.count() << ", threads: " << pb::num_threads() << '\n';
     support::Progress progress(recipe_.steps, optimizer_.steps(), recipe_.batch * recipe_.length);
-    while (optimizer_.steps() < recipe_.steps && StopRequest::signal() == 0) {
-      const auto starts = batches_.next();
+    while (optimizer_.steps() < recipe_.steps && !ranks_.any(StopRequest::signal() != 0)) {
+      const auto starts = batches_.at(optimizer_.steps());
       const auto batch =
-          support::windows<B>(text_, std::span(starts.data(), pb::to_size(starts.size())), recipe_.length + 1);
+          support::windows<B>(text_, ranks_.share_of({starts.data(), pb::to_size(starts.size())}), recipe_.length + 1);
 
       pb::Tape tape;
-      const auto loss = next_byte_loss<Activation>(model_, batch);
-      optimizer_.step(tape.backward(loss));
+      const auto [gradients, loss] = ranks_.backward(tape, next_byte_loss<Activation>(model_, batch), batch.size(0));
+      optimizer_.step(gradients);
 
-      history_.add(optimizer_.steps(), loss.item());
-      progress.update(optimizer_.steps(), loss.item());
-      if (out_ && optimizer_.steps() % flags_.save_every == 0) state_.save(*out_ / support::OutputFolder::state_file);
+      history_.add(optimizer_.steps(), loss);
+      if (ranks_.is_leader()) progress.update(optimizer_.steps(), loss);
+      if (!flags_.out.empty() && optimizer_.steps() % flags_.save_every == 0) save();
     }
   }
 
@@ -81,12 +85,41 @@ class Run {
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';
   }
 
-  /// From here on, the run can be resumed however it ends.
-  void claim(const Path& folder, bool continues) {
-    out_.emplace(folder, continues);
-    if (continues) return;
-    pb::save_text(*out_ / "config.json", saved_config());
-    state_.save(*out_ / support::OutputFolder::state_file);
+  /// The batches and the schedule follow from the optimizer's step count, so they need no state of their own.
+  pb::TrainingState<B> state_with(const pb::NamedTensors& model, const pb::NamedTensors& optimizer) {
+    pb::TrainingState<B> state;
+    for_each_setting([&](const std::string& name, const auto& value) { state.require(name, value); });
+    state.add("model", model).add("optimizer", optimizer).add("history", history_).add("data", data_path_);
+    return state;
+  }
+
+  void for_each_setting(const auto& f) {
+    recipe_.for_each(f);
+    f("the text's fingerprint", text_fingerprint_), f("the config's fingerprint", support::fingerprint(saved_config()));
+  }
+
+  void save() {
+    const pb::NamedTensors model = ranks_.gather(pb::state(model_)), optimizer = ranks_.gather(pb::state(optimizer_));
+    if (!out_) return;
+    if (!std::filesystem::exists(*out_ / "config.json")) pb::save_text(*out_ / "config.json", saved_config());
+    state_with(model, optimizer).save(*out_ / support::OutputFolder::state_file);
+  }
+
+  void load() {
+    const pb::NamedTensors model = ranks_.gather(pb::state(model_)), optimizer = ranks_.gather(pb::state(optimizer_));
+    if (ranks_.is_leader()) state_with(model, optimizer).load(Path(flags_.out) / support::OutputFolder::state_file);
+    ranks_.scatter(model, pb::state(model_)), ranks_.scatter(optimizer, pb::state(optimizer_));
+  }
+
+  Model initial_model() {
+    Model model(checked_options(), rng_);
+    for (const pb::NamedTensor& parameter : pb::parameters(model)) parameter_count_ += parameter.tensor.size();
+    std::string description;
+    for_each_setting(
+        [&](const std::string& name, const auto& value) { description += pb::detail::join({name, " ", value, "\n"}); });
+    ranks_.spread(model,
+                  description + pb::detail::join({"saves every ", flags_.out.empty() ? 0 : flags_.save_every, "\n"}));
+    return model;
   }
 
   std::string saved_config() const { return config_.for_saving(Options::model_type, Options::architecture); }
@@ -113,18 +146,22 @@ class Run {
     Options options(config_);
     if (options.vocabulary < 256)
       config_.reject("vocab_size must be at least 256 to cover bytes, but is ", options.vocabulary);
-    support::require_memory(options, support::trained_parameter_bytes, recipe_.batch, recipe_.length, recipe_.dtype);
+    const Index sequences = pb::ceil_div(recipe_.batch, ranks_.count());
+    support::require_memory(options, support::trained_parameter_bytes, sequences, recipe_.length, recipe_.dtype);
     return options;
   }
 
   Flags flags_;
+  Ranks<B>& ranks_;
   Recipe& recipe_ = flags_.recipe;
   std::string text_ = checked_text(), data_path_;
+  std::uint64_t text_fingerprint_ = support::fingerprint(text_);
   models::Config config_ =
       models::Config::read(flags_.config.empty() ? PULLBACK_SOURCE_DIR "/examples/models/hybrid.json" : flags_.config);
 
   pb::Rng rng_{static_cast<std::uint64_t>(recipe_.seed)};
-  Model model_{checked_options(), rng_};
+  Index parameter_count_ = 0;
+  Model model_ = initial_model();
   pb::AdamW<B> optimizer_{
       pb::parameters(model_),
       {.lr = recipe_.lr, .betas = {0.9, 0.95}, .weight_decay = 0.1},
@@ -137,7 +174,6 @@ class Run {
                        {.batch_size = recipe_.batch, .seed = static_cast<std::uint64_t>(recipe_.seed)}};
   pb::LossHistory history_;
 
-  pb::TrainingState<B> state_;
   std::optional<support::OutputFolder> out_;
 };
 

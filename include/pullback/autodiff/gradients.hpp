@@ -63,6 +63,7 @@ class Gradients {
     if (gradient.shape() != x.shape())
       fail("gradients", "a tensor of shape ", x.shape(), " cannot have a gradient of shape ", gradient.shape());
     entry_for(x.id(), detail::gradient_rules<typename X::WorkType, typename X::BackendType>()) = gradient;
+    forget_whole_norms(x.id());
   }
 
   /// Replaces each gradient with `f(gradient)`, which has the same shape, type and backend.
@@ -77,17 +78,21 @@ class Gradients {
              gradient.shape(), " of ", old.dtype(), old.shape());
     }
     entries_ = std::move(changed);
+    forget_whole_norms();
   }
 
   /// The union: gradients of the same tensor add up.
   Gradients& operator+=(const Gradients& other) {
     for (std::size_t i = 0; i < other.size(); ++i)
       other.rules_[i]->add(entry_for(other.entries_[i].id, other.rules_[i]), other.entries_[i].gradient);
+    if (whole_norms_.empty()) whole_norms_ = other.whole_norms_;
+    forget_whole_norms();
     return *this;
   }
 
   Gradients& operator*=(double factor) {
     for (std::size_t i = 0; i < size(); ++i) rules_[i]->scale(entries_[i].gradient, factor);
+    for (WholeNorm& whole : whole_norms_) whole.norm *= std::abs(factor);
     return *this;
   }
   Gradients& operator/=(double divisor) { return *this *= 1 / divisor; }
@@ -97,8 +102,35 @@ class Gradients {
   friend Gradients operator*(double factor, Gradients a) { return std::move(a *= factor); }
   friend Gradients operator/(Gradients a, double divisor) { return std::move(a /= divisor); }
 
+  /// Notes that `x` is one shard of a tensor whose other shards are elsewhere, and the norm of that whole gradient.
+  void set_whole_norm(const AnyTensor& x, double norm) {
+    std::erase_if(whole_norms_, [&](const WholeNorm& whole) { return whole.id == x.id(); });
+    whole_norms_.push_back({x.id(), norm, true});
+  }
+
+  /// What to clip by for a gradient whose `own` norm is given: the whole's, if it is a shard. If the shard has changed
+  /// since, that is unknown, which is an error where it `is_needed`.
+  double whole_norm(TensorId id, double own, bool is_needed = true) const {
+    const auto whole = std::ranges::find(whole_norms_, id, &WholeNorm::id);
+    if (whole == whole_norms_.end()) return own;
+    if (!whole->is_current && is_needed)
+      fail("gradients", "a shard's gradient was changed after it was summed over the ranks, so the norm is unknown; ",
+           "accumulate first, and sum once");
+    return whole->is_current ? whole->norm : own;
+  }
+
  private:
   friend class Tape;
+
+  struct WholeNorm {
+    TensorId id;
+    double norm;
+    bool is_current;
+  };
+
+  void forget_whole_norms(std::optional<TensorId> only = {}) {
+    for (WholeNorm& whole : whole_norms_) whole.is_current = whole.is_current && only && *only != whole.id;
+  }
 
   std::size_t place_of(TensorId id) const {
     return to_size(std::partition_point(begin(), end(), [id](const Entry& entry) { return entry.id < id; }) - begin());
@@ -115,6 +147,7 @@ class Gradients {
 
   PoolVector<Entry> entries_;
   PoolVector<const detail::GradientRules*> rules_;  // one for each entry
+  PoolVector<WholeNorm> whole_norms_;
 };
 
 }  // namespace pullback

@@ -13,6 +13,12 @@ struct Experts {
   Tensor<T, B> down_proj;     // [experts,width,hidden]
   std::optional<Lora<Work<T>, B>> gate_up_lora, down_lora;
 
+  /// Set where this holds only some of the experts. It takes rows, sorted by expert, to wherever those are, has them
+  /// computed there, and brings the results back.
+  using Rows = Operand<Work<T>, B>;
+  using Compute = std::function<Rows(const Rows&, const RowGroups<B>&)>;
+  std::function<Rows(const Rows&, const RowGroups<B>&, const Compute&)> exchange;
+
   Experts() = default;
   Experts(Index width, Index hidden, Index count, Rng& rng)
       : gate_up_proj(default_parameter<T, B>({count, checked_size("Experts", {2, hidden}), width}, width, rng)),
@@ -28,14 +34,20 @@ struct Experts {
   /// [...,width] to [...,width]
   template <ActivationFor<T, B> X>
   X operator()(const X& x, const Routing<Work<T>, B>& routing) const {
-    if (!gate_up_lora && !down_lora) return swiglu_experts(x, routing, gate_up_proj, down_proj);
+    if (!gate_up_lora && !down_lora && !exchange) return swiglu_experts(x, routing, gate_up_proj, down_proj);
     const auto sent = dispatch(x, routing);
-    const auto project = [&](const X& rows, const Weight<T, B>& w) { return grouped_linear(rows, sent.groups, w); };
-    const auto [gate, up] = chunk<2>(adapted(project, sent.rows, gate_up_proj, gate_up_lora), -1);
-    return combine(adapted(project, swiglu(gate, up), down_proj, down_lora), sent);
+    const auto here = [this](const Rows& rows, const RowGroups<B>& groups) { return compute(rows, groups); };
+    return combine(X(Unchecked{}, exchange ? exchange(sent.rows, sent.groups, here) : here(sent.rows, sent.groups)),
+                   sent);
   }
 
  private:
+  Rows compute(const Rows& rows, const RowGroups<B>& groups) const {
+    const auto project = [&](const Rows& x, const Weight<T, B>& w) { return grouped_linear(x, groups, w); };
+    const auto [gate, up] = chunk<2>(adapted(project, rows, gate_up_proj, gate_up_lora), -1);
+    return adapted(project, swiglu(gate, up), down_proj, down_lora);
+  }
+
   template <class Project, class X>
   static X adapted(const Project& project, const X& rows, const Weight<T, B>& weight,
                    const std::optional<Lora<Work<T>, B>>& lora) {

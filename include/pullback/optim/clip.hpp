@@ -38,7 +38,9 @@ double gradient_norm(const Gradients& gradients) {
   detail::require_all_on<B>("gradient_norm", gradients);
   PoolVector<AnyTensor> dense;
   for (const auto& [id, gradient] : gradients) dense.push_back(detail::dense_and_wide<B>(gradient));
-  return detail::joint_norm(detail::norms_of<B>(dense));
+  PoolVector<double> norms = detail::norms_of<B>(dense);
+  for (std::size_t i = 0; i < norms.size(); ++i) norms[i] = gradients.whole_norm(gradients.begin()[i].id, norms[i]);
+  return detail::joint_norm(norms);
 }
 
 /// Scales the gradients down to a joint norm of at most `limit`, and returns the norm that they had. If that is not

@@ -229,8 +229,9 @@ class Optimizer {
     const PoolVector<Pending> work = gather(gradients);
     PoolVector<AnyTensor> dense(work.size());
     std::ranges::transform(work, dense.begin(), &Pending::gradient);
-    const PoolVector<double> norms = detail::norms_of<B>(dense);
+    PoolVector<double> norms = detail::norms_of<B>(dense);
     for (std::size_t i = 0; i < work.size(); ++i) {
+      norms[i] = gradients.whole_norm(work[i].slot->parameter.tensor.id(), norms[i], std::isfinite(options_.clip_norm));
       if (std::isfinite(norms[i])) continue;
       if (!must_be_finite) return std::nullopt;
       fail(name_, "the gradient of '", work[i].slot->parameter.name, "' is not finite at step ", taken,

@@ -34,6 +34,7 @@ template <class F>
 struct LinearMap {
   static constexpr std::string_view name = F::name;
   static constexpr bool closed = true;
+  static constexpr bool never_skip = requires { requires F::never_skip; };
 
   const F& f;
 

@@ -1,0 +1,152 @@
+// Data parallelism: every rank runs the model on its own part of the batch, and all take the same step.
+#pragma once
+
+#include <pullback/distributed/buckets.hpp>
+#include <pullback/distributed/expert_parallel.hpp>
+#include <pullback/optim/clip.hpp>
+
+namespace pullback::distributed {
+
+struct DataParallelOptions {
+  Index bucket_bytes = Index{4} << 20;  // gradients are sent in groups of at least this much
+};
+
+class DataParallel {
+ public:
+  /// Throws on every rank if their models differ. Then gives all of them rank 0's values, apart from sharded experts.
+  template <Module M>
+  DataParallel(const Communicator& ranks, M& model, const DataParallelOptions& options = {})
+      : ranks_(ranks), options_(options) {
+    std::vector<std::string> shards;
+    detail::for_each_experts(model, [&](const std::string& path, const auto& experts) {
+      for (const NamedTensor& x : experts.exchange ? state(experts) : NamedTensors())
+        shards.push_back(pullback::detail::join_path(path, x.name));
+    });
+    is_named_shard_ = named(shards);
+    require_same("DataParallel", state(model));
+    for (const NamedTensor& x : parameters(model)) (is_shard(x) ? sharded_ : replicated_).push_back(x);
+    for (const NamedTensor& x : state(model))
+      if (!is_shard(x)) copy_from_root(x.tensor, x.tensor);
+  }
+
+  /// In place of `tape.backward(loss)`. If `loss` is a mean over `count` tokens or examples, which may be none, then
+  /// these are the gradients of the mean over all the ranks' together.
+  template <RealOperand X>
+  Gradients backward(Tape& tape, const X& loss, double count = 1) {
+    using W = typename X::WorkType;
+    const double share = weigh(static_cast<double>(cast<W>(detach(loss)).item()), count);
+    detail::Buckets buckets(ranks_.background(), replicated_, options_.bucket_bytes);
+    Gradients gradients;
+    if (count > 0 || tape.tracks(loss)) {
+      const auto on_ready = [&](TensorId id, const AnyTensor& gradient) { buckets.add(id, gradient); };
+      gradients = tape.backward(loss, WorkTensor<X>::full(loss.shape(), static_cast<W>(share)), {.on_ready = on_ready});
+    }
+    return finish(buckets, std::move(gradients));
+  }
+
+  /// The mean loss over all ranks, in the last `backward`.
+  double loss() const { return loss_; }
+
+  /// Sums gradients that each rank has accumulated over several backward passes of its own.
+  Gradients sum(Gradients gradients) const {
+    detail::Buckets buckets(ranks_.background(), replicated_, options_.bucket_bytes);
+    for (const auto& [id, gradient] : gradients) buckets.add(id, gradient);
+    return finish(buckets, std::move(gradients));
+  }
+
+  /// For saving `state(model)` or `state(optimizer)`: on rank 0, the tensors that one process alone would have.
+  NamedTensors gather(NamedTensors tensors) const {
+    require_same("gather", tensors);
+    for (NamedTensor& x : tensors)
+      if (is_shard(x)) x.tensor = send_rows(x.tensor, to_root(x.tensor.size(0)));
+    return tensors;
+  }
+
+  /// For resuming: overwrites every rank's `tensors` from rank 0's `whole`, which is what `gather` gave, loaded into.
+  void scatter(const NamedTensors& whole, const NamedTensors& tensors) const {
+    require_same("scatter", tensors);
+    if (whole.size() != tensors.size()) fail("scatter", "got ", whole.size(), " whole tensors for ", tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const AnyTensor& source = whole[i].tensor;
+      if (is_shard(tensors[i]))
+        overwrite(tensors[i], send_rows(source, detail::even_counts("scatter", ranks_, source.shape())));
+      else copy_from_root(source, tensors[i]);
+    }
+  }
+
+ private:
+  /// An optimizer names its state after the parameter, and its step counts have no axes.
+  bool is_shard(const NamedTensor& x) const { return x.tensor.rank() > 0 && is_named_shard_(x); }
+
+  void require_same(std::string_view op, const NamedTensors& tensors) const {
+    std::string list = detail::join({"buckets of ", options_.bucket_bytes, " bytes\n"});
+    std::unordered_map<TensorId, std::string> first_names;
+    for (const NamedTensor& x : tensors) {
+      if (std::string_view(x.tensor.body().backend) != BackendTraits<Cpu>::name)
+        fail(op, "works on the CPU, but '", x.name, "' is on ", x.tensor.body().backend);
+      const auto [first, is_new] = first_names.try_emplace(x.tensor.id(), x.name);
+      list +=
+          detail::join({x.name, " ", x.tensor.dtype(), is_shard(x) ? x.tensor.shape().with(0, -1) : x.tensor.shape(),
+                        x.tensor.requires_grad() ? "" : " frozen", is_new ? "" : " tied to " + first->second, "\n"});
+    }
+    ranks_.require_same(op, list);
+  }
+
+  /// This rank's share of the mean.
+  double weigh(double loss, double count) {
+    if (!(count >= 0) || std::isinf(count))
+      fail("DataParallel", "the count must be finite and not negative, but is ", count);
+    ranks_.require_same("DataParallel", "backward");
+    std::array totals{count, count > 0 ? count * loss : 0};
+    ranks_.sum(totals);
+    loss_ = totals[0] > 0 ? totals[1] / totals[0] : 0;
+    return count > 0 ? count / totals[0] : 0;
+  }
+
+  Gradients finish(detail::Buckets& buckets, Gradients gradients) const {
+    buckets.finish(gradients);
+    // A shard's gradient holds every rank's tokens already. Clipping needs the norm of all its shards together.
+    PoolVector<AnyTensor> shards;
+    for (const NamedTensor& x : sharded_)
+      shards.push_back(gradients.contains(x) ? pullback::detail::dense_and_wide<Cpu>(*gradients.find(x))
+                                             : Tensor<>::zeros({0}));
+    PoolVector<double> norms = pullback::detail::norms_of<Cpu>(shards);
+    for (double& norm : norms) norm *= norm;
+    ranks_.sum(norms);
+    for (std::size_t i = 0; i < norms.size(); ++i) gradients.set_whole_norm(sharded_[i], std::sqrt(norms[i]));
+    return gradients;
+  }
+
+  RowCounts to_root(Index rows) const {
+    RowCounts counts(to_size(ranks_.size()));
+    counts[0] = rows;
+    return counts;
+  }
+
+  AnyTensor send_rows(const AnyTensor& x, const RowCounts& counts) const {
+    const NoGrad never_recorded;
+    return pullback::detail::with_real<Cpu>(
+        x, [&](const auto& rows) -> AnyTensor { return all_to_all(ranks_, rows, counts).rows; });
+  }
+
+  void copy_from_root(const AnyTensor& source, const AnyTensor& target) const {
+    const AnyTensor dense = Operand<float>::empty(target.shape(), target.dtype());
+    if (ranks_.rank() == 0) overwrite(dense, source);
+    ranks_.channel().broadcast(detail::bytes_of(dense), 0);
+    overwrite(target, dense);
+  }
+
+  static void overwrite(const AnyTensor& target, const AnyTensor& source) {
+    if (source.shape() != target.shape())
+      fail("scatter", "a tensor of shape ", source.shape(), " does not fit ", target.shape());
+    cpu::copy(source.view(), target.view_for_writing());
+  }
+
+  Communicator ranks_;
+  DataParallelOptions options_;
+  Selector is_named_shard_;
+  NamedTensors replicated_, sharded_;
+  double loss_ = 0;
+};
+
+}  // namespace pullback::distributed
