@@ -14,8 +14,13 @@ class Progress {
   using Clock = std::chrono::steady_clock;
 
  public:
-  /// `done` of `steps` were taken before this process started.
-  Progress(Index steps, Index done, Index tokens_per_step) : steps_(steps), first_(done), tokens_(tokens_per_step) {}
+  /// `done` of `steps` were taken before this process started. A launcher relays output through a terminal of its own,
+  /// wherever that ends up, so relayed lines are always plain.
+  Progress(Index steps, Index done, Index tokens_per_step, bool is_relayed = false)
+      : steps_(steps),
+        first_(done),
+        tokens_(tokens_per_step),
+        is_terminal_(!is_relayed && isatty(STDOUT_FILENO) == 1) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() {
@@ -43,7 +48,7 @@ class Progress {
 
  private:
   Index steps_, first_, tokens_;
-  bool is_terminal_ = isatty(STDOUT_FILENO) == 1;
+  bool is_terminal_;
   Clock::time_point start_ = Clock::now(), shown_ = start_;
   double total_ = 0, count_ = 0;
 };

@@ -56,7 +56,7 @@ class Run {
     if (ranks_.is_leader())
       std::cout << "training " << parameter_count_ << " parameters on " << training_text().size() << " bytes in "
                 << recipe_.dtype << "; ranks: " << ranks_.count() << ", threads: " << pb::num_threads() << '\n';
-    support::Progress progress(recipe_.steps, optimizer_.steps(), recipe_.batch * recipe_.length);
+    support::Progress progress(recipe_.steps, optimizer_.steps(), recipe_.batch * recipe_.length, is_launched());
     while (optimizer_.steps() < recipe_.steps && !ranks_.any(StopRequest::signal() != 0)) {
       const auto starts = batches_.at(optimizer_.steps());
       const auto batch =

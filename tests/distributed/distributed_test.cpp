@@ -56,7 +56,7 @@ TEST_CASE("train_lm on 2 and 4 ranks has one process's losses, also when a rank 
 
 TEST_CASE("killing a rank ends the job, which resumes on another number of ranks" * without_mpi) {
   const Workplace here;
-  const std::string flags = "$train --data text --steps 100 --lr 0.001 --save-every 2 --expert-parallel ";
+  const std::string flags = "$train --data text --steps 300 --lr 0.0001 --save-every 2 --expert-parallel ";
   REQUIRE(here.run(flags + "--out whole").status == 0);
   // Each rank notes its process id. Rank 1 is killed once the first lines of progress have arrived.
   const Finished killed =
@@ -66,7 +66,7 @@ TEST_CASE("killing a rank ends the job, which resumes on another number of ranks
   CHECK(killed.status == 137);
   CHECK(!killed.said("validation loss"));
   REQUIRE(here.run(on(3) + "train_lm --resume --out cut --expert-parallel").status == 0);
-  CHECK(loss_gap(here, "whole", "cut", 101) < 1e-4);
+  CHECK(loss_gap(here, "whole", "cut", 301) < 1e-4);
 }
 
 TEST_CASE("an error on one rank ends the job with that rank's message" * without_mpi) {
