@@ -50,6 +50,19 @@ TEST_CASE("ties go to the lower id") {
   CHECK(near(pb::route(later_group_is_best, {.top_k = 2, .groups = 3, .top_groups = 2}).ids, {4, 0}));
 }
 
+TEST_CASE("the first few are the start of a full sort, with ties, infinities and NaN") {
+  const std::vector<float> pool{-INFINITY, -1, -0.0F, 0, 1, INFINITY, NAN};
+  for (int round = 0; round < 200; ++round) {
+    std::vector<float> values(pb::to_size(between(17, 70)));
+    const pb::Index lowest = between(0, 5), highest = between(lowest, 6);
+    for (float& value : values) value = pool[pb::to_size(between(lowest, highest))];
+    const auto x = pb::Tensor<>::from({std::ssize(values)}, values);
+    const pb::Index k = between(1, 16);
+    for (const pb::Order order : {pb::Order::Ascending, pb::Order::Descending})
+      CHECK(same(pb::top_k_indices(x, k, -1, order), pb::slice(pb::argsort(x, -1, order), 0, 0, k)));
+  }
+}
+
 TEST_CASE("one expert per token still trains the router by default") {
   const auto logits = leaf({1, 2}, {0, 0});
   pb::Tape tape;

@@ -110,6 +110,33 @@ struct Entries {
   }
 };
 
+/// Picks the first `kept` values one at a time, with no branch that depends on them: the way to take a few experts
+/// from a short row. Gives up if there is a NaN.
+template <Wide W>
+bool pick_in_packs(const W* values, Index count, Index kept, bool descending, std::int32_t* places) {
+  using P = Pack<W>;
+  constexpr W infinity = std::numeric_limits<W>::infinity();
+  for (Index j = 0; j < count; j += lanes<W>)
+    if (const P x = load(values + j, count - j); any_lane(x != x)) return false;
+  const W sign = descending ? 1 : -1;
+  W last = infinity, last_position = -1;
+  for (Index i = 0; i < kept; ++i) {
+    // Each lane finds its best among the values that come after the last pick.
+    P best = -infinity, best_position = infinity, position = P::ramp(0);
+    for (Index j = 0; j < count; j += lanes<W>, position += lanes<W>) {
+      const P x = load(values + j, count - j, -sign * infinity) * sign;
+      const Mask<W> is_left = x < last || (x == last && position > last_position);
+      const Mask<W> is_better = is_left && (x > best || best_position == infinity);
+      best = select(is_better, x, best);
+      best_position = select(is_better, position, best_position);
+    }
+    last = max_of_lanes(best);
+    last_position = min_of_lanes(select(best == last, best_position, infinity));
+    places[i] = static_cast<std::int32_t>(last_position);
+  }
+  return true;
+}
+
 }  // namespace sort_detail
 
 template <Element W>
@@ -120,18 +147,24 @@ void argsort(View in, int axis, bool descending, View out) {
   // Lines that lie side by side in memory are read sixteen at a time, to use whole cache lines.
   const LineBatches lines(std::array{in, out}, axis,
                           std::max<Index>(4096 / width, std::abs(in.stride(axis)) > 8 ? 16 : 1));
-  const Crew crew(lines.batches(), in.size() * (4 * kept > width ? 16 : 1));
+  const Crew crew(lines.batches(), in.size() * (4 * kept > width ? 16 : 1) + out.size() * 24);
   const PerWorker<W> buffers(crew, lines.most_per_batch() * width);
   const PerWorker<K> keys(crew, 2 * width);
   const PerWorker<std::int32_t> places(crew, 2 * width);
   crew.run([&, width, kept](Index batch, int worker) {
     const Matrix values = as_plain(lines.of(0, batch), buffers[worker]), to = lines.of(1, batch);
     const K reversal = descending ? ~K{0} : 0;
+    const bool picks = kept <= 8 && kept * width <= 1024;  // each pick is a pass over the row
     for (Index i = 0; i < values.rows; ++i) {
       sort_detail::Entries<K> entries{keys[worker], keys[worker] + width, places[worker], places[worker] + width};
-      std::transform(values.row<W>(i), values.row<W>(i) + width, entries.keys,
-                     [reversal](W x) { return sort_detail::key_of(x) ^ reversal; });
-      entries.sort(entries.shortlist(width, kept));
+      bool is_picked = false;
+      if constexpr (Wide<W>)
+        is_picked = picks && sort_detail::pick_in_packs(values.row<W>(i), width, kept, descending, entries.places);
+      if (!is_picked) {
+        std::transform(values.row<W>(i), values.row<W>(i) + width, entries.keys,
+                       [reversal](W x) { return sort_detail::key_of(x) ^ reversal; });
+        entries.sort(entries.shortlist(width, kept));
+      }
       for (Index j = 0; j < kept; ++j) to.row<std::int32_t>(i)[j * to.col_stride] = entries.places[j];
     }
   });
