@@ -57,6 +57,29 @@ TEST_CASE("swiglu_experts in every mode") {
              weight({experts, 2 * inner, width}), weight({experts, width, inner}));
 }
 
+TEST_CASE("expert_projection equals masked linear layers across every block boundary") {
+  // Large enough to be prefetched, with several passes through the depth in each of the three products.
+  for (const auto& [experts, rows, in, out] : {std::array<pb::Index, 4>{3, 1500, 1200, 20}, {6, 200, 320, 1160}}) {
+    const auto exact = [](const pb::Shape& shape) {
+      return pb::cast<double>(pb::cast<pb::bfloat16>(random_values(shape, 0.01, 1)));
+    };
+    const auto x = exact({rows, in}), w = exact({experts, out, in}), b = exact({experts, out}), dy = exact({rows, out});
+    const Ids ids = skewed_ids({rows}, experts);
+    const auto by_masks = [&](auto tokens, auto weights, auto biases) {
+      auto y = pb::index_select(biases, 0, ids);
+      for (pb::Index e = 0; e < weights.size(0); ++e)
+        y = y + pb::where(pb::unsqueeze(ids, 1) == e, pb::linear(tokens, pb::select(weights, 0, e)), 0);
+      return y;
+    };
+    const Subject reference = [&](pb::DType, std::span<const pb::AnyTensor> all) {
+      return by_masks(pb::Tensor<double>(all[0]), pb::Tensor<double>(all[1]), pb::Tensor<double>(all[2]));
+    };
+    const std::vector<Argument> arguments{{x}, {w, true}, {b, true}};
+    check_types(subject_of<false, true, true>(projection(ids)), arguments, dy,
+                run_in_double(reference, arguments, [&](const pb::Shape&) { return dy; }));
+  }
+}
+
 TEST_CASE("an expert with no rows gets a zero gradient") {
   const auto w = leaf({3, 1, 1}, {5, 6, 7});
   const auto out = pb::ExpertProjection{}.forward(pb::Tensor<>::from({3, 1}, {1, 2, 3}), Ids::from({3}, {0, 0, 2}), w);

@@ -69,6 +69,10 @@ struct Product {
   Index start_row = 0;
   const Sum<E>* row_start = nullptr;  // optional: a bias for each row
 
+  // Optional: row i of a, or of c, is the ids[i]-th in memory.
+  const std::int32_t *a_ids = nullptr, *c_ids = nullptr;
+  bfloat16* rounded_c = nullptr;  // optional, for pairs only: takes the place of c
+
   Prefetcher* ahead = nullptr;  // optional: takes a step before each tile
 };
 
@@ -78,24 +82,39 @@ template <Unit E, Index Rows, Index Packs>
 PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip) {
   using S = Sum<E>;
   constexpr Index width = lanes<S>;
-  const Index col = strip * strip_cols<E>, c_row = p.c_row;
-  S* const c = p.c + row * c_row + col;
+  const Index col = strip * strip_cols<E>;
+  const auto c_at = [row, col, ids = p.c_ids, c_row = p.c_row](Index i) {
+    return (ids != nullptr ? ids[row + i] : row + i) * c_row + col;
+  };
+  const auto with_c = [&p](const auto& f) __attribute__((always_inline)) {
+    if constexpr (!Wide<E>) {
+      if (p.rounded_c != nullptr) return f(p.rounded_c);
+    }
+    f(p.c);
+  };
+  with_c([&]<class C>(C* c) __attribute__((always_inline)) {
+    PULLBACK_UNROLL
+    for (Index i = 0; i < Rows; ++i) {
+      PULLBACK_UNROLL
+      for (Index j = 0; j < Packs; j += Wide<C> ? 1 : 2) __builtin_prefetch(c + c_at(i) + j * width, 1);
+    }
+  });
 
   if (p.ahead != nullptr) p.ahead->step();
   Pack<S> sums[Rows][Packs];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
+  Index a_rows[Rows];         // NOLINT(modernize-avoid-c-arrays): in bytes from the first
   PULLBACK_UNROLL
   for (Index i = 0; i < Rows; ++i) {
     const Pack<S> first = p.row_start != nullptr ? p.row_start[row + i] : S{0};
     PULLBACK_UNROLL
-    for (Index j = 0; j < Packs; ++j) {
-      sums[i][j] = first;
-      __builtin_prefetch(c + i * c_row + j * width, 1);
-    }
+    for (Index j = 0; j < Packs; ++j) sums[i][j] = first;
+    a_rows[i] = (p.a_ids != nullptr ? p.a_ids[row + i] - p.a_ids[row] : i) * p.a_row_bytes;
   }
 
-  const Index a_row = p.a_row_bytes, a_step = p.a_step_bytes, b_step = p.b_step;
+  const Index a_first = (p.a_ids != nullptr ? p.a_ids[row] : row) * p.a_row_bytes;
+  const Index a_step = p.a_step_bytes, b_step = p.b_step;
   for (const Term<E>& term : p.terms) {
-    const std::byte* a = term.a + row * a_row;
+    const std::byte* a = term.a + a_first;
     const S* b = reinterpret_cast<const S*>(term.b + strip * p.b_strip);
     for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
       Pack<S> right[Packs];  // NOLINT(modernize-avoid-c-arrays)
@@ -104,7 +123,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
       PULLBACK_UNROLL
       for (Index i = 0; i < Rows; ++i) {
         S unit;
-        std::memcpy(&unit, a + i * a_row, sizeof unit);
+        std::memcpy(&unit, a + a_rows[i], sizeof unit);
         const Pack<S> left = unit;
         PULLBACK_UNROLL
         for (Index j = 0; j < Packs; ++j) {
@@ -125,11 +144,14 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
         sums[i][j] += load(start + i * p.start_row + j * width, j + 1 < Packs ? width : last);
     }
   }
-  PULLBACK_UNROLL
-  for (Index i = 0; i < Rows; ++i) {
+  with_c([&](auto* c) __attribute__((always_inline)) {
     PULLBACK_UNROLL
-    for (Index j = 0; j < Packs; ++j) store(c + i * c_row + j * width, sums[i][j], j + 1 < Packs ? width : last);
-  }
+    for (Index i = 0; i < Rows; ++i) {
+      auto* const to = c + c_at(i);
+      PULLBACK_UNROLL
+      for (Index j = 0; j < Packs; ++j) store(to + j * width, sums[i][j], j + 1 < Packs ? width : last);
+    }
+  });
 }
 
 template <Unit E, Index Rows>
