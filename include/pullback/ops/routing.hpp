@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <pullback/ops/activations.hpp>
 #include <pullback/ops/softmax.hpp>
 
 namespace pullback {
@@ -62,14 +63,6 @@ TensorLike<std::int32_t, X> best_in_best_groups(const X& scores, const RouteOpti
   return gather(offered, -1, top_k_indices(gather(scores, -1, offered), options.top_k));
 }
 
-struct LogScore {
-  static constexpr std::string_view name = "log_sigmoid";
-  template <class X>
-  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
-    return where(x < 0, x, 0) - log(1 + exp(where(x < 0, x, -x)));
-  }
-};
-
 template <Wide W, class B>
 Routing<W, B> route(const Tensor<W, B>& logits, const RouteOptions& options, const Operand<W, B>& bias) {
   check_routing(logits.shape(), options, bias);
@@ -85,7 +78,7 @@ Routing<W, B> route(const Tensor<W, B>& logits, const RouteOptions& options, con
   // With no epsilon the sum of the chosen scores could underflow to zero, so they are compared as logarithms.
   const bool in_logarithms = options.renormalize && options.epsilon == 0;
   Tensor<W, B> weights = gather(in_logarithms ? logits : scores, -1, ids);
-  if (in_logarithms) weights = softmax(is_softmax ? weights : map(LogScore{}, weights), -1);
+  if (in_logarithms) weights = softmax(is_softmax ? weights : log_sigmoid(weights), -1);
   else if (options.renormalize) weights = weights / (sum(weights, -1, keep_dims) + options.epsilon);
   return {ids, options.scale == 1 ? weights : weights * options.scale, scores};
 }
