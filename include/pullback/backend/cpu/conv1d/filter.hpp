@@ -86,7 +86,7 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
         if constexpr (HasSums) x[i] = load(reinterpret_cast<const S*>(f.x.data) + with.offset(line, first + i), left);
       }
       W* const sums = HasSums ? f.sums + line * lanes<W> : nullptr;
-      for (const FilterTap* tap = begin; tap != end;) {
+      for (const FilterTap* tap = begin; tap != end; tap += longest_chain > 1 ? tap->chain : 1) {
         with_length<longest_chain>(tap->chain, [&](auto chain) __attribute__((always_inline)) {
           constexpr Index taps = decltype(chain)::value;
           Pack<W> weight[taps], total[taps];  // NOLINT(modernize-avoid-c-arrays)
@@ -106,7 +106,6 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
           PULLBACK_UNROLL
           for (Index t = 0; t < taps; ++t)
             if constexpr (HasSums) store(sums + tap[t].sums, load(sums + tap[t].sums) + total[t]);
-          tap += taps;
         });
       }
       if (HasSums && target == nullptr) continue;
