@@ -27,6 +27,7 @@ if(PULLBACK_FUZZ)
 endif()
 pullback_test_runs(train_lm_test train_lm)
 pullback_test_runs(finetune_test finetune)
+pullback_test_runs(programs_test pullback_examples)
 
 add_executable(model_gradients transformers/model_gradients.cpp)
 target_link_libraries(model_gradients PRIVATE pullback_develop)

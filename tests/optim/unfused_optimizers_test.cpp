@@ -2,17 +2,8 @@
 #include <pullback/optim/adam.hpp>
 #include <pullback/optim/loss_scaler.hpp>
 #include <pullback/optim/sgd.hpp>
+#include <tests/support/bare_backend.hpp>
 #include <tests/support/check.hpp>
-
-namespace testing::unfused_optimizers {
-/// A backend with the primitives, and no fused kernel.
-struct Bare {};
-}  // namespace testing::unfused_optimizers
-
-template <>
-struct pullback::BackendTraits<testing::unfused_optimizers::Bare> : BackendTraits<Cpu> {
-  static constexpr const char* name = "bare";
-};
 
 namespace testing::unfused_optimizers {
 
