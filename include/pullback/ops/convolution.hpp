@@ -161,9 +161,9 @@ class ConvolutionOutput {
     const X &x = x_.get(Op::name), &weight = weight_.get(Op::name);
     if (!dx.defined() && !dweight.defined())
       return {Unchecked{}, expand(unsqueeze(retype(dbias, dtype_of<T>), 1), call_.output_shape)};
-    const X from_input = dx.defined() ? detail::convolve(call_, dx, weight, dbias) : X();
+    X from_input = dx.defined() ? detail::convolve(call_, dx, weight, dbias) : X();
     const X from_weight = dweight.defined() ? detail::convolve(call_, x, dweight, dx.defined() ? X() : dbias) : X();
-    return {Unchecked{}, add_defined(from_input, from_weight)};
+    return {Unchecked{}, add_defined(std::move(from_input), from_weight)};
   }
 
  private:

@@ -190,8 +190,15 @@ X& operator/=(X& a, const Y& b) {
 
 /// `total + term`, where either may be undefined, standing for zero. For tangent rules.
 template <RealOperand X>
-X add_defined(const X& total, const X& term) {
-  return !total.defined() ? term : !term.defined() ? total : total + term;
+X add_defined(X total, const X& term) {
+  if (!total.defined() || !term.defined()) return total.defined() ? total : term;
+  if (!total.is_exclusive() || total.dtype() != term.dtype() || !broadcasts_to(term.shape(), total.shape()) ||
+      is_tracked("add", total, term))
+    return total + term;
+  // Nothing else can see a temporary total, so its memory, which is still in cache, takes the sum.
+  TraitsOf<X>::template elementwise<typename X::WorkType>(detail::Plus{}, std::array{total.view(), term.view()},
+                                                          std::array{total.view()});
+  return total;
 }
 
 namespace detail {

@@ -97,8 +97,8 @@ struct MatmulResult {
   X tangent(const X& da, const X& db, const X& dbias) const {
     const X &a = first.get(Matmul::name), &b = second.get(Matmul::name);
     if (!da.defined() && !db.defined()) return expand(dbias, a.shape().with(-1, dbias.size()));
-    const X from_a = da.defined() ? record(op, da, b, dbias) : X();
-    return add_defined(from_a, db.defined() ? record(op, a, db, da.defined() ? X() : dbias) : X());
+    X from_a = da.defined() ? record(op, da, b, dbias) : X();
+    return add_defined(std::move(from_a), db.defined() ? record(op, a, db, da.defined() ? X() : dbias) : X());
   }
 };
 
