@@ -34,7 +34,7 @@ struct Lfm2MoeOptions {
     ties_embeddings = config.flag("tie_embedding", config.flag("tie_word_embeddings", true));
     for (const std::string& type : config.texts("layer_types")) {
       if (type != "conv" && type != "full_attention")
-        config.reject("layer_types may hold \"conv\" and \"full_attention\", but not ", Config::Json(type).dump());
+        config.reject(R"(layer_types may hold "conv" and "full_attention", but not )", Config::Json(type).dump());
       attends.push_back(type == "full_attention");
     }
     if (config.integer("num_hidden_layers") != layers())

@@ -338,6 +338,7 @@ TEST_CASE("threads read one model on tapes of their own, and free each other's t
   const Floats w = leaf({2}, {1, 2});
   const pb::Tape unrelated;
   std::vector<std::future<Floats>> results;
+  results.reserve(8);
   for (int thread = 0; thread < 8; ++thread)
     results.push_back(std::async(std::launch::async, [&w, thread] {
       pb::Gradients total;

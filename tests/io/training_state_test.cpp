@@ -85,7 +85,7 @@ TEST_CASE("TrainingState: small values keep every bit") {
     bool operator==(const Values&) const = default;
   };
   const ScratchFolder folder;
-  Values saved{UINT64_MAX, -3, true, 0.1F, -INFINITY, "a\n\"é\"", {1, 2, 3}, {}}, loaded;
+  Values saved{UINT64_MAX, -3, true, 0.1F, -HUGE_VAL, "a\n\"é\"", {1, 2, 3}, {}}, loaded;
   saved.state().save(folder / "x");
   loaded.state().load(folder / "x");
   CHECK((loaded == saved));

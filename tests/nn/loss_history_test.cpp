@@ -7,7 +7,7 @@ TEST_CASE("LossHistory: CSV has a row for each step, and names stay text") {
   pb::LossHistory history;
   history.add(1, 2.7F);
   history.add(10, 1.0 / 3);
-  history.add(5, -INFINITY, "=a,\"b\"");
+  history.add(5, -HUGE_VAL, "=a,\"b\"");
   history.add(10, 1e-9, "=a,\"b\"");
   CHECK(history.csv() == "step,loss,\"'=a,\"\"b\"\"\"\n1,2.7,\n5,,-inf\n10,0.3333333333333333,1e-09\n");
   CHECK_FAILS_WITH("steps must rise, but 10 follows 10 in \"loss\"", history.add(10, 0));

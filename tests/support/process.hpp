@@ -3,7 +3,6 @@
 
 #include <sys/wait.h>
 
-#include <array>
 #include <cstdio>
 #include <string>
 
@@ -20,8 +19,7 @@ struct Finished {
 inline Finished run_command(const std::string& command) {
   std::FILE* pipe = popen(("PATH='" PULLBACK_BINARY_DIR "/bin':$PATH; { " + command + "; } 2>&1").c_str(), "r");
   std::string output;
-  for (std::array<char, 4096> buffer{}; const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), pipe);)
-    output.append(buffer.data(), count);
+  for (int byte = std::fgetc(pipe); byte != EOF; byte = std::fgetc(pipe)) output += static_cast<char>(byte);
   const int status = pclose(pipe);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, output};
 }

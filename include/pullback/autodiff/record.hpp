@@ -12,7 +12,7 @@ PULLBACK_SHARED inline constinit thread_local bool using_definitions = false;
 template <class Op, class... Inputs>
 class Call {
  public:
-  Call(const Op& op, const Inputs&... inputs) : op_(op), inputs_(inputs...) {}
+  Call(Op op, const Inputs&... inputs) : op_(std::move(op)), inputs_(inputs...) {}
 
   /// Also checks that no input has been written to, so that an op need not do that itself.
   bool is_tracked() const {
@@ -48,7 +48,7 @@ class Call {
   }
   template <class X>
   static const X& open(const X& other) {
-    return other;
+    return other;  // NOLINT(bugprone-return-const-ref-from-parameter): it is a member
   }
   template <class X>
   static bool tracks([[maybe_unused]] const X& x) {
@@ -167,6 +167,7 @@ template <class X>
 X tangent_like(const Sweep& sweep, const X& x) {
   if constexpr (RealOperands<X>) {
     X tangents;
+    tangents.reserve(x.size());
     for (const auto& each : x) tangents.push_back(tangent_like(sweep, each));
     return tangents;
   } else {
@@ -179,7 +180,7 @@ PULLBACK_NOINLINE AnyTensor tangent_for(const Sweep& sweep, const Op& op, const 
                                         const Inputs&... inputs) {
   // Only the levels further out see how this tangent is computed.
   const Pause this_and_inner(sweep.serial());
-  const auto by_rule = [&](const auto&... real) -> AnyTensor {
+  const auto by_rule = [&]([[maybe_unused]] const auto&... real) -> AnyTensor {
     if constexpr (HasTangent<Op, Inputs...>) return result.tangent(tangent_like(sweep, real)...);
     else return {};
   };
@@ -234,8 +235,10 @@ PULLBACK_NOINLINE OutputOf<Op, Inputs...> record(const Op& op, const Inputs&... 
     detail::Level* const next = detail::next_tracking(level->inner(), real);
     if (level->mode() == detail::Level::Mode::Reverse) {
       constexpr bool never_skip = requires { requires Op::never_skip; };
+      // NOLINTBEGIN(bugprone-use-after-move): only the last level takes the result itself
       static_cast<Tape*>(level)->append<detail::OpNode<Op, Inputs...>>(
           Op::name, never_skip, real, output, next == nullptr ? std::move(result) : Result(result), op, inputs...);
+      // NOLINTEND(bugprone-use-after-move)
     } else {
       const auto& sweep = *static_cast<detail::Sweep*>(level);
       sweep.attach(Op::name, output, detail::tangent_for(sweep, op, result, inputs...));

@@ -111,7 +111,7 @@ struct PoolAllocator {
 
   // NOLINTBEGIN(bugprone-sizeof-expression): T may be a pointer
   T* allocate(std::size_t count) { return static_cast<T*>(detail::pool_allocate(count * sizeof(T))); }
-  void deallocate(T* memory, std::size_t count) { detail::pool_free(memory, count * sizeof(T)); }
+  void deallocate(T* memory, std::size_t count) { detail::pool_free(static_cast<void*>(memory), count * sizeof(T)); }
   // NOLINTEND(bugprone-sizeof-expression)
 
   friend bool operator==(PoolAllocator, PoolAllocator) = default;

@@ -30,8 +30,8 @@ inline bool is_matrix(const NamedTensor& x) { return x.tensor.rank() >= 2; }
 inline Selector named(std::vector<std::string> parts) {
   return [parts = std::move(parts)](const NamedTensor& x) {
     const std::string path = '.' + x.name + '.';
-    return std::ranges::any_of(parts,
-                               [&](const std::string& part) { return path.find('.' + part + '.') != path.npos; });
+    return std::ranges::any_of(
+        parts, [&](const std::string& part) { return path.find('.' + part + '.') != std::string::npos; });
   };
 }
 

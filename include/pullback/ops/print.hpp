@@ -40,7 +40,7 @@ class Table {
     const std::size_t inner_axes = to_size(shape_.size() - 1 - axis);
     const std::size_t per_line = std::max<std::size_t>(line_width / (width_ + 2), 2 * edge);
     const std::string new_line =
-        "," + std::string(std::max<std::size_t>(inner_axes, 1), '\n') + std::string(to_size(axis + 1), ' ');
+        ',' + std::string(std::max<std::size_t>(inner_axes, 1), '\n') + std::string(to_size(axis + 1), ' ');
     text += '[';
     for (std::size_t i = 0; i < to_size(is_cut(axis) ? 2 * edge : shape_[axis]); ++i) {
       const std::string gap = i == 0 ? "" : inner_axes > 0 || i % per_line == 0 ? new_line : ", ";
@@ -65,7 +65,8 @@ std::ostream& operator<<(std::ostream& out, const X& x) {
   detail::Table table(x.shape());
   OperandOf<X> shown = detach(x);
   for (int axis = 0; axis < x.rank(); ++axis)
-    if (table.is_cut(axis)) shown = concat({slice(shown, axis, 0, table.edge), slice(shown, axis, -table.edge)}, axis);
+    if (table.is_cut(axis))
+      shown = concat({slice(shown, axis, 0, detail::Table::edge), slice(shown, axis, -detail::Table::edge)}, axis);
   std::ostringstream cell;
   cell.imbue(std::locale::classic());
   cell.flags((out.flags() & std::ios::floatfield) | std::ios::boolalpha | std::ios::dec);

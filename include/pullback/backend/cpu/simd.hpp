@@ -388,8 +388,8 @@ Pack<W> swap_neighbours(Pack<W> x) {
 template <Wide W>
 struct WordsType {
   using Word = std::conditional_t<std::same_as<W, float>, std::uint32_t, std::uint64_t>;
-  typedef Word Type
-      __attribute__((vector_size(sizeof(Packet<W>))));  // NOLINT(modernize-use-using): GCC needs this form
+  // NOLINTNEXTLINE(modernize-use-using): GCC needs this form
+  typedef Word Type __attribute__((vector_size(sizeof(Packet<W>))));
 };
 template <Wide W>
 using Words = typename WordsType<W>::Type;

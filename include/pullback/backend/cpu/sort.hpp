@@ -36,7 +36,7 @@ struct Entries {
 
   /// A stable sort, with no branch that depends on the keys' order.
   void sort(Index count) {
-    constexpr Index few = 96 * 4 / sizeof(K);  // up to here, comparing all pairs in vectors is quicker
+    constexpr Index few = 384 / sizeof(K);  // up to here, comparing all pairs in vectors is quicker
     if (count <= few) return sort_by_counting_lesser(static_cast<K>(count));
     std::array<std::array<std::uint32_t, 256>, sizeof(K)> starts{};
     const auto digit = [](K key, std::size_t place) { return static_cast<std::uint8_t>(key >> 8 * place); };

@@ -102,7 +102,8 @@ class Team {
     if (post != nullptr) {
       post->job = &job;
       post->state = static_cast<std::uint32_t>(job.workers() - 1) * seat;
-      if ((wanted_ += job.workers() - 1) > awake_) wake();
+      wanted_ += job.workers() - 1;
+      if (wanted_ > awake_) wake();
     }
     job.work(0);
     if (post != nullptr) {

@@ -79,7 +79,8 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
     for (Index line = 0; line < to.count(); ++line) {
       f.ahead->step();
       const Index left = is_whole ? lanes<W> : to.left(line, first);
-      Pack<W> outputs[Registers], x[Registers];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
+      // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
+      Pack<W> outputs[Registers], x[Registers];
       PULLBACK_UNROLL
       for (Index i = 0; i < Registers; ++i) {
         outputs[i] = from.of_groups(f.bias, line);
@@ -89,7 +90,7 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
       for (const FilterTap* tap = begin; tap != end; tap += longest_chain > 1 ? tap->chain : 1) {
         with_length<longest_chain>(tap->chain, [&](auto chain) __attribute__((always_inline)) {
           constexpr Index taps = decltype(chain)::value;
-          Pack<W> weight[taps], total[taps];  // NOLINT(modernize-avoid-c-arrays)
+          Pack<W> weight[taps], total[taps];
           PULLBACK_UNROLL
           for (Index t = 0; t < taps; ++t) weight[t] = from.of_groups(weights + tap[t].weights, line), total[t] = 0;
           const W* shifted = source + from.offset(line, first) + tap->window;
@@ -108,6 +109,7 @@ PULLBACK_NOINLINE Index sweep(const Filter<W>& f, Index first) {
             if constexpr (HasSums) store(sums + tap[t].sums, load(sums + tap[t].sums) + total[t]);
         });
       }
+      // NOLINTEND(modernize-avoid-c-arrays)
       if (HasSums && target == nullptr) continue;
       PULLBACK_UNROLL
       for (Index i = 0; i < Registers; ++i) store(target + to.offset(line, first + i), outputs[i], left);
