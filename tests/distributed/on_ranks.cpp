@@ -74,7 +74,11 @@ TEST_CASE("the collectives and their gradients") {
                      for (Doubles& x : xs) x = share(x, rank);
                      return pb::concat(xs);
                    });
-  CHECK(dist::all_reduce(world(), Doubles::full({}, 1 + 0x1p-40)).item() == world().size() * (1 + 0x1p-40));
+  const Doubles fine = leaf<double>({1}, {1 + 0x1p-40});
+  pb::Tape tape;
+  const Doubles all = dist::all_gather(world(), dist::all_reduce(world(), fine));
+  CHECK(near(pb::mean(all), {world().size() * (1 + 0x1p-40)}, 1e-15));
+  CHECK(tape.backward(pb::sum(all))[fine].item() == std::pow(world().size(), 2));  // each rank adds up a copy from each
 }
 
 TEST_CASE("ranks that make different calls all get an error, and can go on") {
@@ -108,7 +112,7 @@ struct Model {
 TEST_CASE("parallel steps equal one process's, with idle ranks, unused parameters and clipping") {
   const pb::OptimizerOptions clipped{.clip_norm = 0.01, .allow_missing = true};
   for (const bool shards : {false, true}) {
-    Model alone{pb::Rng(0)}, shared{pb::Rng(static_cast<std::uint64_t>(shards ? 0 : world().rank()))};
+    Model alone{pb::Rng(0)}, shared{pb::Rng(static_cast<std::uint64_t>(world().rank()))};
     if (shards) dist::shard_experts(world(), shared);
     dist::DataParallel replicas(world(), shared, {.bucket_bytes = 100});
     pb::Sgd one(pb::parameters(alone), {.lr = 1, .momentum = 0.9}, clipped),
@@ -122,15 +126,19 @@ TEST_CASE("parallel steps equal one process's, with idle ranks, unused parameter
 
       pb::Tape tape;
       const pb::Tensor<> mine = shared.squares(world().rank());
-      const pb::Gradients gradients = step == 1
-                                          ? replicas.sum(tape.backward(pb::sum(mine) / pb::concat(parts).size()))
-                                          : replicas.backward(tape, pb::sum(mine) / std::max<pb::Index>(mine.size(), 1),
-                                                              static_cast<double>(mine.size()));
+      const pb::Gradients gradients =
+          step == 1 ? replicas.sum(tape.backward(pb::sum(mine) / pb::concat(parts).size()))
+                    : replicas.backward(tape, mine.size() > 0 || step == 0 ? pb::mean(mine) : pb::Tensor<>::zeros({}),
+                                        static_cast<double>(mine.size()));
       CHECK(!gradients.contains(shared.never.weight));
       CHECK(each.step(gradients) == doctest::Approx(norm));
       if (step != 1) CHECK(replicas.loss() == doctest::Approx(loss.item()));
       if (shards) CHECK_FAILS_WITH("the norm is unknown", each.step(gradients + gradients));
     }
+    CHECK(replicas.gather(pb::state(shared.moe.experts)).front().tensor.size(0) ==
+          (!shards || world().rank() == 0 ? 3 : 0));
+    pb::nn::freeze(shared.always);
+    CHECK_FAILS_WITH("the model's parameters have changed", replicas.sum({}));
     dist::gather_experts(world(), shared);
     const pb::NamedTensors expected = pb::state(alone), actual = pb::state(shared);
     for (std::size_t i = 0; i < expected.size(); ++i) CHECK(close(actual[i], expected[i], 1e-5));
@@ -142,7 +150,8 @@ TEST_CASE("ranks divide the host's cores") {
   CHECK(pb::num_threads() <= std::max(pb::cpu::usable_cores() / ranks, 1));
 }
 
-// Run only when asked for by name.
+// Run only when asked for by name. The second needs 10 GB:
+//   scripts/launch 2 build/mpi/bin/on_ranks --no-skip --test-case='past*'
 TEST_CASE("leaving early" * doctest::skip()) {
   if (world().rank() == 1) FAIL("rank 1 gives up");
   dist::all_reduce(world(), pb::Tensor<>::ones({}));

@@ -113,6 +113,7 @@ class Gradients {
   double whole_norm(TensorId id, double own, bool is_needed = true) const {
     const auto whole = std::ranges::find(whole_norms_, id, &WholeNorm::id);
     if (whole == whole_norms_.end()) return own;
+    if (!std::isfinite(whole->norm)) return whole->norm;  // which no change mends, and all ranks must act on alike
     if (!whole->is_current && is_needed)
       fail("gradients", "a shard's gradient was changed after it was summed over the ranks, so the norm is unknown; ",
            "accumulate first, and sum once");

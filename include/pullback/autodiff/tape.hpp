@@ -73,6 +73,10 @@ class Tape final : public detail::Level {
     return run(y, dy, detail::gradient_rules<typename X::WorkType, typename X::BackendType>(), options);
   }
 
+  /// For a process with no loss of its own, which others still wait for: runs the ops that are never skipped, and
+  /// carries back the gradients that they bring.
+  Gradients backward_without_loss(const BackwardOptions& options = {}) { return run({}, {}, nullptr, options); }
+
   /// For tools that show a tape.
   std::span<const detail::Step> steps() const { return steps_; }
   std::span<const detail::Slot> slots() const { return slots_; }
@@ -157,15 +161,17 @@ class Tape final : public detail::Level {
                                   const BackwardOptions& options) {
     if (is_spent_) fail("backward", "an earlier backward freed this tape's results; pass {.keep = true} to that one");
     if (deferral_ != nullptr) fail("backward", "cannot run inside a checkpoint that this tape is recording");
-    if (!tracks(y))
+    if (y.defined() && !tracks(y))
       fail("backward", "this tape did not record the loss: it was computed while the tape was not open, ",
            "or from no tensor that requires a gradient");
-    if (dy.shape() != y.shape()) fail("backward", "dy is ", dy.shape(), ", but y is ", y.shape());
+    if (rules != nullptr && dy.shape() != y.shape()) fail("backward", "dy is ", dy.shape(), ", but y is ", y.shape());
     close();
-    const std::size_t seeded = to_size(slot_of(y));
+    const SlotIndex seeded = y.defined() ? slot_of(y) : detail::no_slot;
     plan(options.wrt);
-    slots_[seeded].gradient = dy;
-    slots_[seeded].rules = rules;
+    if (seeded != detail::no_slot) {
+      slots_[to_size(seeded)].gradient = dy;
+      slots_[to_size(seeded)].rules = rules;
+    }
     is_spent_ = !options.keep;
 
     PoolVector<std::pair<TensorId, detail::Slot*>> finished;

@@ -13,18 +13,16 @@ struct DataParallelOptions {
 
 class DataParallel {
  public:
-  /// Throws on every rank if their models differ. Then gives all of them rank 0's values, apart from sharded experts.
+  /// Throws on every rank if their models differ. Then gives all of them rank 0's values. The model must outlive this,
+  /// and keep the same parameters.
   template <Module M>
   DataParallel(const Communicator& ranks, M& model, const DataParallelOptions& options = {})
-      : ranks_(ranks), options_(options) {
-    std::vector<std::string> shards;
-    detail::for_each_experts(model, [&](const std::string& path, const auto& experts) {
-      for (const NamedTensor& x : experts.exchange ? state(experts) : NamedTensors())
-        shards.push_back(pullback::detail::join_path(path, x.name));
+      : ranks_(ranks), options_(options), list_parameters_([&model] { return parameters(model); }) {
+    detail::for_each_experts(model, [&](const std::string& /*path*/, const auto& experts) {
+      for (const NamedTensor& x : experts.exchange ? state(experts) : NamedTensors()) shards_.push_back(x);
     });
-    is_named_shard_ = named(shards);
     require_same("DataParallel", state(model));
-    for (const NamedTensor& x : parameters(model)) (is_shard(x) ? sharded_ : replicated_).push_back(x);
+    for (const NamedTensor& x : parameters_) (is_shard(x) ? sharded_ : replicated_).push_back(x);
     for (const NamedTensor& x : state(model))
       if (!is_shard(x)) copy_from_root(x.tensor, x.tensor);
   }
@@ -36,12 +34,11 @@ class DataParallel {
     using W = typename X::WorkType;
     const double share = weigh(static_cast<double>(cast<W>(detach(loss)).item()), count);
     detail::Buckets buckets(ranks_.background(), replicated_, options_.bucket_bytes);
-    Gradients gradients;
-    if (count > 0 || tape.tracks(loss)) {
-      const auto on_ready = [&](TensorId id, const AnyTensor& gradient) { buckets.add(id, gradient); };
-      gradients = tape.backward(loss, WorkTensor<X>::full(loss.shape(), static_cast<W>(share)), {.on_ready = on_ready});
-    }
-    return finish(buckets, std::move(gradients));
+    const BackwardOptions options{
+        .on_ready = [&](TensorId id, const AnyTensor& gradient) { buckets.add(id, gradient); }};
+    // A mean over nothing may be NaN, or not recorded at all, but this rank's experts still serve the others.
+    if (count == 0) return finish(buckets, tape.backward_without_loss(options));
+    return finish(buckets, tape.backward(loss, WorkTensor<X>::full(loss.shape(), static_cast<W>(share)), options));
   }
 
   /// The mean loss over all ranks, in the last `backward`.
@@ -49,6 +46,7 @@ class DataParallel {
 
   /// Sums gradients that each rank has accumulated over several backward passes of its own.
   Gradients sum(Gradients gradients) const {
+    begin("sum");
     detail::Buckets buckets(ranks_.background(), replicated_, options_.bucket_bytes);
     for (const auto& [id, gradient] : gradients) buckets.add(id, gradient);
     return finish(buckets, std::move(gradients));
@@ -75,8 +73,23 @@ class DataParallel {
   }
 
  private:
-  /// An optimizer names its state after the parameter, and its step counts have no axes.
-  bool is_shard(const NamedTensor& x) const { return x.tensor.rank() > 0 && is_named_shard_(x); }
+  /// A shard, or an optimizer's state for one, which has its shape and is named after it.
+  bool is_shard(const NamedTensor& x) const {
+    return std::ranges::any_of(shards_, [&](const NamedTensor& shard) {
+      return x.tensor.id() == shard.tensor.id() || (x.tensor.shape() == shard.tensor.shape() && named({shard.name})(x));
+    });
+  }
+
+  /// A parameter that came later would never be summed, and the replicas would drift apart.
+  void begin(const std::string& call) const {
+    const NamedTensors now = list_parameters_();
+    const auto id = [](const NamedTensor& x) { return x.tensor.id(); };
+    const auto [added, removed] = std::ranges::mismatch(now, parameters_, {}, id, id);
+    if (added != now.end() || removed != parameters_.end())
+      fail("DataParallel", "the model's parameters have changed at '", (added != now.end() ? added : removed)->name,
+           "'; make a new DataParallel after freezing, unfreezing, adapting or sharding");
+    ranks_.require_same("DataParallel", call);
+  }
 
   void require_same(std::string_view op, const NamedTensors& tensors) const {
     std::string list = detail::join({"buckets of ", options_.bucket_bytes, " bytes\n"});
@@ -96,7 +109,7 @@ class DataParallel {
   double weigh(double loss, double count) {
     if (!(count >= 0) || std::isinf(count))
       fail("DataParallel", "the count must be finite and not negative, but is ", count);
-    ranks_.require_same("DataParallel", "backward");
+    begin("backward");
     std::array totals{count, count > 0 ? count * loss : 0};
     ranks_.sum(totals);
     loss_ = totals[0] > 0 ? totals[1] / totals[0] : 0;
@@ -144,7 +157,9 @@ class DataParallel {
 
   Communicator ranks_;
   DataParallelOptions options_;
-  Selector is_named_shard_;
+  std::function<NamedTensors()> list_parameters_;
+  NamedTensors parameters_ = list_parameters_();
+  NamedTensors shards_;  // under their names within their layers
   NamedTensors replicated_, sharded_;
   double loss_ = 0;
 };

@@ -59,16 +59,17 @@ void replace_tensors(Layer& layer, const F& f) {
 
 }  // namespace detail
 
-/// Leaves this rank with only its `share_of` the experts of each `nn::Moe`. Call it before making the optimizer and the
-/// DataParallel. From then on every rank must run each of those layers, if need be on no tokens.
+/// Leaves this rank with only its `share_of` rank 0's experts in each `nn::Moe`. Call it before making the optimizer
+/// and the DataParallel. From then on every rank must run each of those layers, if need be on no tokens.
 template <Module M>
 void shard_experts(const Communicator& ranks, M& model) {
   detail::for_each_experts(model, [&]<class T>(const std::string& path, nn::Experts<T>& experts) {
     if (experts.exchange) fail("shard_experts", "'", path, "' is sharded already");
     const Share mine = ranks.share_of(experts.down_proj.size(0));
     ranks.require_same("shard_experts", detail::join({path, " ", experts.down_proj.shape()}));
-    detail::replace_tensors(experts,
-                            [&](const auto& x) { return copy(slice(x, 0, mine.first, mine.first + mine.count)); });
+    detail::replace_tensors(experts, [&](const auto& x) {
+      return copy(slice(broadcast(ranks, x), 0, mine.first, mine.first + mine.count));
+    });
     experts.exchange = detail::ExpertExchange<Work<T>>{ranks};
   });
 }

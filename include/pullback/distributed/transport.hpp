@@ -23,8 +23,8 @@ inline void check(int status) {
 
 /// A private duplicate of a communicator, on which every rank starts the same operations in the same order.
 ///
-/// No wait is endless. A rank that finalises MPI tells the next one how many operations it started; if that one is
-/// waiting for a later one, which can then never finish, it ends the job.
+/// Once all ranks have opened it, no wait outlasts a rank. A rank that finalises MPI tells the next one how many
+/// operations it started; if that one is waiting for a later one, which can then never finish, it ends the job.
 class Channel {
  public:
   /// An operation that has been started, in pieces small enough for MPI's `int` counts.
