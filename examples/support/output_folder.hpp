@@ -25,7 +25,8 @@ class OutputFolder {
       const Path name = entry.path().filename();
       if (name == state_file || name == "config.json" || name == "loss.csv" || name.extension() == ".safetensors")
         pullback::fail(path.string(), "this folder already holds ", name.string(),
-                       " from another run; choose another --out");
+                       " from another run; choose another --out",
+                       std::filesystem::exists(path / state_file) ? ", or add --resume" : "");
     }
   }
 

@@ -43,6 +43,8 @@ struct Flags {
       if (is_unset(name)) value = saved.read<V>(name);
     });
     if (is_unset("data")) data = saved.read<std::string>("data");
+    if (is_unset("save-every")) save_every = std::max<Index>(saved.read<Index>("save-every"), 1);
+    if (is_unset("expert-parallel")) expert_parallel = saved.read<bool>("expert-parallel");
     if (is_unset("config")) config = Path(out) / "config.json";
   }
 };

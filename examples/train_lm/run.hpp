@@ -21,7 +21,8 @@ class Run {
  public:
   Run(Flags flags, Ranks<B>& ranks) : flags_(std::move(flags)), ranks_(ranks) {
     if (flags_.resume) load();
-    data_path_ = flags_.data.empty() ? "" : std::filesystem::absolute(flags_.data).string();
+    inputs_ = flags_;
+    if (!flags_.data.empty()) inputs_.data = std::filesystem::absolute(flags_.data).string();
     if (flags_.out.empty()) return;
     if (ranks_.is_leader()) out_.emplace(flags_.out, flags_.resume);
     if (!flags_.resume) save();  // from here on, the run can be resumed however it ends
@@ -31,8 +32,8 @@ class Run {
   int to_the_end() {
     if (!train_and_save()) {
       if (out_)
-        std::cerr << "stopped after step " << optimizer_.steps()
-                  << "; to continue: examples/run train_lm --resume --out " << out_->path() << '\n';
+        std::cerr << "stopped after step " << optimizer_.steps() << "; to continue: examples/run "
+                  << (is_launched() ? "--ranks N " : "") << "train_lm --resume --out " << out_->path() << '\n';
       return 128 + (StopRequest::signal() != 0 ? StopRequest::signal() : SIGTERM);
     }
     ranks_.collect(model_);
@@ -89,7 +90,8 @@ class Run {
   pb::TrainingState<B> state_with(const pb::NamedTensors& model, const pb::NamedTensors& optimizer) {
     pb::TrainingState<B> state;
     for_each_setting([&](const std::string& name, const auto& value) { state.require(name, value); });
-    state.add("model", model).add("optimizer", optimizer).add("history", history_).add("data", data_path_);
+    state.add("model", model).add("optimizer", optimizer).add("history", history_).add("data", inputs_.data);
+    state.add("save-every", inputs_.save_every).add("expert-parallel", inputs_.expert_parallel);
     return state;
   }
 
@@ -111,15 +113,15 @@ class Run {
     ranks_.scatter(model, pb::state(model_)), ranks_.scatter(optimizer, pb::state(optimizer_));
   }
 
-  Model initial_model() {
-    Model model(checked_options(), rng_);
-    for (const pb::NamedTensor& parameter : pb::parameters(model)) parameter_count_ += parameter.tensor.size();
+  /// The parameters that this rank keeps, once the model is spread over all of them.
+  pb::NamedTensors spread_parameters() {
+    for (const pb::NamedTensor& parameter : pb::parameters(model_)) parameter_count_ += parameter.tensor.size();
     std::string description;
     for_each_setting(
         [&](const std::string& name, const auto& value) { description += pb::detail::join({name, " ", value, "\n"}); });
-    ranks_.spread(model,
+    ranks_.spread(model_,
                   description + pb::detail::join({"saves every ", flags_.out.empty() ? 0 : flags_.save_every, "\n"}));
-    return model;
+    return pb::parameters(model_);
   }
 
   std::string saved_config() const { return config_.for_saving(Options::model_type, Options::architecture); }
@@ -152,18 +154,19 @@ class Run {
   }
 
   Flags flags_;
+  Flags inputs_;  // as they are saved, for `Flags::restore`
   Ranks<B>& ranks_;
   Recipe& recipe_ = flags_.recipe;
-  std::string text_ = checked_text(), data_path_;
+  std::string text_ = checked_text();
   std::uint64_t text_fingerprint_ = support::fingerprint(text_);
   models::Config config_ =
       models::Config::read(flags_.config.empty() ? PULLBACK_SOURCE_DIR "/examples/models/hybrid.json" : flags_.config);
 
   pb::Rng rng_{static_cast<std::uint64_t>(recipe_.seed)};
   Index parameter_count_ = 0;
-  Model model_ = initial_model();
+  Model model_{checked_options(), rng_};
   pb::AdamW<B> optimizer_{
-      pb::parameters(model_),
+      spread_parameters(),
       {.lr = recipe_.lr, .betas = {0.9, 0.95}, .weight_decay = 0.1},
       {.decay_only = pb::is_matrix,
        .schedule =

@@ -162,6 +162,8 @@ def trained(args):
     """The --out of train_lm: it loads whole, and has the validation loss that train_lm recorded."""
     model = load_whole(args.folder)
     text = args.data.read_bytes()
+    if b"\0" not in text:  # as train_lm reads it
+        text = text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     tail = torch.tensor(list(text[len(text) * 9 // 10 :]))
     windows = tail[: len(tail) // args.length * args.length].view(-1, args.length)
     with torch.no_grad():
