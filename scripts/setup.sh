@@ -5,6 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 preset=${PULLBACK_PRESET:-release}
 build_dir=$root/build/$preset
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 die() {
   echo "$1" >&2
@@ -53,8 +54,12 @@ configure() {
 
 # build TARGET...
 build() {
-  configure
-  cmake --build "$build_dir" --parallel "$(getconf _NPROCESSORS_ONLN)" --target "$@" >&2
+  mkdir -p "$build_dir"
+  {
+    flock 9  # commands that start together take turns
+    configure
+    cmake --build "$build_dir" --parallel "$jobs" --target "$@" >&2
+  } 9>"$build_dir/.lock"
 }
 
 # run_suite FOLDER SUITE SUFFIX [NAME] [FLAG...]: builds and runs the suite, or only its file NAME_SUFFIX.cpp.

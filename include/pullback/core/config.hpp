@@ -1,8 +1,9 @@
 // Compiler attributes, and the one compiler mode that the library refuses.
 #pragma once
 
-#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
-#error "pullback needs infinities, NaN and exact rounding: compile this file without -ffast-math or -ffinite-math-only"
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error \
+    "pullback needs infinities, NaN and exact rounding: compile this file without -ffast-math, -fassociative-math or -ffinite-math-only"
 #endif
 
 #ifdef __CUDACC__

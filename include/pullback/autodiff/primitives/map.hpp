@@ -68,7 +68,8 @@ PULLBACK_NOINLINE void room_for_slopes(std::string_view op, TensorList operands,
       // A term that will be summed is not rounded first.
       terms[i] = X::empty(layout, x.shape() == layout.shape ? x.dtype() : work_type(x.dtype()));
     } else {
-      terms[i] = is_spare && t.defined() && t.dtype() == x.dtype() ? std::move(t) : X::empty(*common, x.dtype());
+      terms[i] =
+          is_spare && t.defined() && t.dtype() == x.dtype() ? std::exchange(t, {}) : X::empty(*common, x.dtype());
     }
   }
 }

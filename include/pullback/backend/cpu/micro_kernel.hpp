@@ -101,8 +101,9 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
   });
 
   if (p.ahead != nullptr) p.ahead->step();
-  Pack<S> sums[Rows][Packs];  // NOLINT(modernize-avoid-c-arrays): indexed with signed counters
-  Index a_rows[Rows];         // NOLINT(modernize-avoid-c-arrays): in bytes from the first
+  // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
+  Pack<S> sums[Rows][Packs];
+  Index a_rows[Rows];  // NOLINT(modernize-avoid-c-arrays): in bytes from the first
   PULLBACK_UNROLL
   for (Index i = 0; i < Rows; ++i) {
     const Pack<S> first = p.row_start != nullptr ? p.row_start[row + i] : S{0};
@@ -117,7 +118,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
     const std::byte* a = term.a + a_first;
     const S* b = reinterpret_cast<const S*>(term.b + strip * p.b_strip);
     for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
-      Pack<S> right[Packs];  // NOLINT(modernize-avoid-c-arrays)
+      Pack<S> right[Packs];
       PULLBACK_UNROLL
       for (Index j = 0; j < Packs; ++j) right[j] = in_register(load(b + j * width));
       PULLBACK_UNROLL
@@ -152,6 +153,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
       for (Index j = 0; j < Packs; ++j) store(to + j * width, sums[i][j], j + 1 < Packs ? width : last);
     }
   });
+  // NOLINTEND(modernize-avoid-c-arrays)
 }
 
 template <Unit E, Index Rows>
