@@ -103,7 +103,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, Index row, Index strip
   if (p.ahead != nullptr) p.ahead->step();
   // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
   Pack<S> sums[Rows][Packs];
-  Index a_rows[Rows];  // NOLINT(modernize-avoid-c-arrays): in bytes from the first
+  Index a_rows[Rows];  // in bytes from the first
   PULLBACK_UNROLL
   for (Index i = 0; i < Rows; ++i) {
     const Pack<S> first = p.row_start != nullptr ? p.row_start[row + i] : S{0};
