@@ -120,6 +120,56 @@ TEST_CASE("a checkpoint whose function would compute something else is an error"
   CHECK(!pb::is_tracked("test", x));
 }
 
+TEST_CASE("tensors that change places under a checkpoint are an error") {
+  const Floats x = leaf({}, {2});
+  for (const bool are_leaves : {false, true}) {
+    Floats a = Floats::full({}, 3), b = Floats::full({}, 5);
+    a.set_requires_grad(are_leaves), b.set_requires_grad(are_leaves);
+    pb::Tape tape;
+    const Floats y = pb::checkpoint([&] {
+      if (are_leaves) CHECK(pb::is_recomputing() != tape.is_open());  // asking loosens the order of reads
+      return (x * a + b) * a;
+    });
+    std::swap(a, b);
+    CHECK_FAILS_WITH(are_leaves ? "took another tensor" : "in another order", tape.backward(y));
+  }
+}
+
+TEST_CASE("a skipped update may read a checkpoint's tensors in any order") {
+  const Floats x = leaf({}, {2}), w = leaf({}, {3});
+  float seen = 0;
+  const Block block = [&](const Floats& a) {
+    if (!pb::is_recomputing()) seen += w.item();
+    return pb::square(a) * w;
+  };
+  pb::Tape tape;
+  CHECK(near(tape.backward(pb::checkpoint([&] { return pb::checkpoint(block, x); }))[x], {12}));
+  CHECK(seen == 3);
+}
+
+TEST_CASE("each run of a checkpoint starts from the function and the arguments as they first were") {
+  const Floats x = leaf({}, {2});
+  auto block = [k = 1](const Floats& a, int& n) mutable { return a * a * (k *= 2) * ++n; };
+  pb::Tape tape;
+  const Floats y = pb::checkpoint(block, x, 0);
+  for (int run = 0; run < 3; ++run) CHECK(near(tape.backward(y, {.keep = true})[x], {8}));
+}
+
+TEST_CASE("either of two tapes can record the other's backward pass through a checkpoint") {
+  const Floats x = leaf({}, {2});
+  const Block square = [](const Floats& a) { return a * a; };
+  const Block flat = [&](const Floats& a) { return square(square(a)); };
+  const Block nested = [&](const Floats& a) { return pb::checkpoint(square, pb::checkpoint(square, a)); };
+  for (const Block& fourth_power : {flat, nested}) {
+    for (const bool is_outer_first : {false, true}) {
+      pb::Tape outer, inner;
+      const Floats slope = (is_outer_first ? outer : inner).backward(pb::checkpoint(fourth_power, x))[x];
+      CHECK(near(slope, {32}));
+      CHECK(near((is_outer_first ? inner : outer).backward(slope)[x], {48}));
+    }
+  }
+}
+
 TEST_CASE("a checkpoint that throws leaves the tape recording as usual") {
   const Floats x = leaf({}, {3});
   pb::Tape tape;

@@ -50,7 +50,7 @@ class Tape final : public detail::Level {
   /// Tracks `x` from here on, and returns its gradient. `x` may be an intermediate result.
   template <RealOperand X>
   void watch(const X& x) {
-    if (is_recomputing() && (!is_open() || is_paused())) return;  // the first run has watched it
+    if ((!is_open() || is_paused()) && is_recomputing()) return;  // the first run has watched it
     if (!is_open()) fail("watch", "this tape is closed; watch a tensor before using it");
     detail::require_reachable("watch", x);
     slots_[to_size(slot_of(x))].is_target = true;

@@ -20,7 +20,7 @@ class Repeatable {
   Repeatable& operator=(const Repeatable&) = delete;
   virtual ~Repeatable() = default;
 
-  virtual void call() = 0;
+  virtual void call() const = 0;
 
   Journal journal{"checkpoint", Journal::Notes::KeysAndReads};
 };
@@ -30,7 +30,12 @@ class RepeatableCall final : public Repeatable {
  public:
   explicit RepeatableCall(const F& f, const Arguments&... arguments) : f_(f), arguments_(arguments...) {}
 
-  void call() override { (void)std::apply(f_, arguments_); }
+  /// On copies, as a call may change the function's members and its arguments.
+  void call() const override {
+    F f(f_);
+    std::tuple<Arguments...> arguments(arguments_);
+    (void)std::apply(f, arguments);
+  }
 
  private:
   F f_;
@@ -43,7 +48,10 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
   class Recording;
 
   Segment(Tape& tape, std::shared_ptr<Repeatable> call)
-      : tape_(tape), call_(std::move(call)), first_(tape.steps_.size()) {}
+      : tape_(tape), call_(std::move(call)), first_(tape.steps_.size()) {
+    for (const Level* level = &tape; level != nullptr; level = level->inner())
+      if (!level->is_paused()) last_witness_ = level->serial();
+  }
 
   Node* stand_in(Arena& arena) override {
     return new (arena.allocate(sizeof(StandIn))) StandIn(shared_from_this(), count_++);
@@ -79,23 +87,26 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
   }
 
   PULLBACK_NOINLINE void recompute() try {
-    const Pause opened_later(tape_.serial());
+    // The levels that saw the first run see this one too, as they may be recording the backward pass that uses it.
+    const Pause opened_later(last_witness_ + 1);
     Tape& again = again_.emplace(Tape::Tracks::WatchedOnly);
     for (const Step& step : steps())
       for (const SlotIndex input : step.inputs)
         if (input != no_slot) again.track(tape_.slots_[to_size(input)]);
+    const std::size_t known = again.slots_.size();
     {
       const Journal::Run run(call_->journal);
       call_->call();
     }
     again.close();
-    require_same_steps(again);
+    require_same_steps(again, known);
   } catch (...) {
     again_.reset();
     throw;
   }
 
-  void require_same_steps(const Tape& again) const {
+  /// The first `known` slots of `again` stand for tensors that the first run used.
+  void require_same_steps(const Tape& again, std::size_t known) const {
     if (again.steps_.size() != count_)
       fail("checkpoint", "the function recorded ", count_, " ops at first, but ", again.steps_.size(),
            " when it ran again");
@@ -105,12 +116,19 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
       if (first.op != second.op || first.inputs.size() != second.inputs.size() || was != is)
         fail("checkpoint", "the function's op ", i, " was ", first.op, ' ', was, " at first, but ", second.op, ' ', is,
              " when it ran again");
+      for (std::size_t j = 0; j < first.inputs.size(); ++j) {
+        const SlotIndex before = first.inputs[j], now = second.inputs[j];
+        if (before != no_slot && now != no_slot && to_size(now) < known &&
+            tape_.slots_[to_size(before)].id != again.slots_[to_size(now)].id)
+          fail("checkpoint", "the function's op ", i, ", ", first.op, ", took another tensor when it ran again");
+      }
     }
   }
 
   Tape& tape_;
   std::shared_ptr<Repeatable> call_;
   std::size_t first_, count_ = 0;
+  std::uint64_t last_witness_ = 0;  // the serial number of the innermost level that saw the first run
   std::optional<Tape> again_;
 };
 
