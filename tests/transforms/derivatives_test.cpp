@@ -24,6 +24,14 @@ Function derivative(Function f, unsigned order, unsigned modes) {
   return f;
 }
 
+TEST_CASE("grad and value_and_grad take a function that changes its own state") {
+  const auto counting = [calls = 0](const X& x) mutable { return x * x * ++calls; };
+  const auto slope = pb::grad(counting);
+  CHECK(near(slope(scalar(3)), {6}));
+  CHECK(near(slope(scalar(3)), {12}));
+  CHECK(near(pb::value_and_grad(counting)(scalar(3)).first, {9}));
+}
+
 TEST_CASE("derivatives nest in every order of modes") {
   // The n-th derivative of x e^x is (x + n) e^x. The functor is not closed, so its definition is replayed.
   const Function by_ops = [](const X& x) { return x * pb::exp(x); };

@@ -75,6 +75,12 @@ auto trace(F& f, Arguments&... arguments) {
   }(own_identity(arguments)...);
 }
 
+/// Lets a const closure call a function that changes its own state, as std::function does.
+template <class F>
+struct Held {
+  mutable F f;
+};
+
 /// The tangents of a tensor or of a tuple of them, in the same form.
 template <class Y>
 Y tangents_of(const Sweep& sweep, const Y& y) {
@@ -111,10 +117,10 @@ auto vjp(F&& f, Arguments&&... arguments) {
 /// A function that gives f's value, which has one element, and its gradients in the form that `vjp` gives them.
 template <class F>
 auto value_and_grad(F f) {
-  return [f = std::move(f)]<class... Arguments>(Arguments&&... arguments)
+  return [held = detail::Held<F>{std::move(f)}]<class... Arguments>(Arguments&&... arguments)
     requires(RealOperand<std::remove_cvref_t<Arguments>> || ...)
   {
-    const auto traced = detail::trace(f, arguments...);
+    const auto traced = detail::trace(held.f, arguments...);
     const auto& y = traced->output();
     if (y.size() != 1)
       fail("grad", "the function must return one element, but its output is ", y.shape(), "; use vjp or jacobian");
