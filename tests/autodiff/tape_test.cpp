@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <future>
+#include <pullback/nn/parameters.hpp>
 #include <set>
 #include <tests/support/probe.hpp>
 #include <thread>
@@ -366,6 +367,33 @@ TEST_CASE("a result that is live on another thread's tape is an error") {
   CHECK_NOTHROW(elsewhere([&] { pb::detach(y) * 2; }));
   CHECK(near(tape.backward(y)[w], {6}));
   CHECK_NOTHROW(elsewhere([&] { y * 2; }));
+}
+
+TEST_CASE("a result is live until the last tape that recorded it closes") {
+  const Floats w = leaf({}, {3});
+  for (std::size_t last = 0; last < 3; ++last) {
+    std::array<std::optional<pb::Tape>, 3> tapes;
+    for (auto& tape : tapes) tape.emplace();
+    const Floats y = w * 2;
+    const pb::Tape later;
+    const auto use_elsewhere = [&] { std::async(std::launch::async, [&] { y * 2; }).get(); };
+    for (std::size_t i = 0; i < 3; ++i)
+      if (i != last) tapes[i].reset();
+    CHECK_FAILS_WITH("live on another thread's tape", use_elsewhere());
+    tapes[last].reset();
+    CHECK_NOTHROW(use_elsewhere());
+  }
+}
+
+TEST_CASE("gradients flow through the clone of a result or a watched tensor, and a leaf's clone is a new leaf") {
+  const Floats x = leaf({}, {3}), watched = Floats::ones({});
+  pb::Tape tape;
+  tape.watch(watched);
+  const Floats twin = pb::clone(x);
+  const pb::Gradients gradients = tape.backward(x + pb::clone(x * x) + twin * 10 + pb::clone(watched) * 4);
+  CHECK(near(gradients[x], {7}));
+  CHECK(near(gradients[twin], {10}));
+  CHECK(near(gradients[watched], {4}));
 }
 
 TEST_CASE("a generator's streams are repeatable and differ from it and from each other") {

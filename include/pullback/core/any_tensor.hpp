@@ -29,6 +29,7 @@ struct Body {
   std::uint64_t recorded_on = 0;   // the serial number of the outermost level that recorded it
   const void* recorder = nullptr;  // that level's thread
   std::int32_t slot = 0;           // its place on that level, if that is a tape
+  std::uint32_t inner_reach = 0;   // the innermost such level's serial number less `recorded_on`; it saturates
   Counted<Tangent> tangents{};
 
   static void destroy(Body* body) {

@@ -1,6 +1,7 @@
 // Levels of differentiation. Each open tape, and each forward-mode sweep, is a level on its thread.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <pullback/core/any_tensor.hpp>
 
@@ -43,10 +44,13 @@ class PULLBACK_SHARED Level {
     unlink();
   }
 
-  static bool is_open_anywhere(std::uint64_t serial) {
+  /// Whether the outermost or the innermost level that recorded a result, or one between them, is still open.
+  static bool has_open_recorder(const Body& body) {
     const auto lock = lock_process();
     for (const Level* level = process_levels; level != nullptr; level = level->next_in_process_)
-      if (level->serial_ == serial) return true;
+      if (level->thread_ == body.recorder && level->serial_ >= body.recorded_on &&
+          level->reach_from(body) <= body.inner_reach)
+        return true;
     return false;
   }
 
@@ -61,7 +65,10 @@ class PULLBACK_SHARED Level {
   /// Notes on a new result that this level recorded it. True if no level further out did.
   bool claim(const AnyTensor& result) const {
     Body& body = result.body();
-    if (body.recorded_on != 0) return false;
+    if (body.recorded_on != 0) {
+      body.inner_reach = reach_from(body);
+      return false;
+    }
     body.recorded_on = serial_;
     body.recorder = thread_;
     return true;
@@ -69,6 +76,11 @@ class PULLBACK_SHARED Level {
 
  private:
   friend class Pause;
+
+  std::uint32_t reach_from(const Body& body) const {
+    constexpr std::uint64_t most = std::numeric_limits<std::uint32_t>::max();
+    return static_cast<std::uint32_t>(std::min(serial_ - body.recorded_on, most));
+  }
 
   static Level** link_to(const Level* level, Level*& first, Level* Level::* next) {
     Level** link = &first;
@@ -78,8 +90,8 @@ class PULLBACK_SHARED Level {
 
   void unlink() {
     if (!is_open()) return;
+    const auto lock = lock_process();  // other threads read `thread_` under it
     *link_to(this, std::exchange(thread_, nullptr)->outermost, &Level::inner_) = inner_;
-    const auto lock = lock_process();
     *link_to(this, process_levels, &Level::next_in_process_) = next_in_process_;
   }
 
@@ -118,7 +130,7 @@ class Pause {
   if (body.library != &unclaimed_id)
     fail(op, "this tensor was made by another copy of pullback in this process; ",
          "link the executable with -rdynamic, so that libraries loaded with dlopen share its copy");
-  if (Level::is_open_anywhere(body.recorded_on))
+  if (Level::has_open_recorder(body))
     fail(op, "a tensor of shape ", body.layout.shape,
          " is live on another thread's tape; pass detach(x) between threads");
 }

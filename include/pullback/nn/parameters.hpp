@@ -122,7 +122,8 @@ NamedTensors parameters(const M& model) {
   return all;
 }
 
-/// A deep copy of a tensor or a model, which keeps ties and `requires_grad`. Never recorded.
+/// A deep copy of a tensor or a model, which keeps ties and `requires_grad`. A leaf's copy is a new leaf;
+/// that of any other tracked tensor is recorded, so gradients flow through it.
 template <std::copy_constructible M>
 M clone(const M& model) {
   M twin = model;
@@ -130,6 +131,9 @@ M clone(const M& model) {
   for_each_part(twin, [&]<class X>(const std::string& /*name*/, [[maybe_unused]] X& part) {
     if constexpr (AnyOperand<X>) {
       AnyTensor& copy = copies[part.id()];
+      if constexpr (RealOperand<X>) {
+        if (!copy.defined() && !part.requires_grad() && is_tracked("clone", part)) copy = pullback::copy(part);
+      }
       if (!copy.defined()) copy = part.copied(part.dtype());
       copy.set_requires_grad(part.requires_grad());
       part = X(Unchecked{}, copy);
