@@ -1,5 +1,6 @@
 #include <pullback/nn/linear_cross_entropy.hpp>
 #include <pullback/nn/losses.hpp>
+#include <pullback/transforms/grad.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::losses {
@@ -71,6 +72,30 @@ TEST_CASE("linear_cross_entropy in every mode") {
            input({2, 2, 5}), weight({7, 5}), weight({7}));
   CHECK_FAILS_WITH("linear_cross_entropy: index 6 at position 3",
                    pb::linear_cross_entropy(pb::Tensor<>::zeros({2, 2, 5}), pb::Tensor<>::zeros({6, 5}), targets));
+}
+
+TEST_CASE("logsumexp has a zero gradient and tangent on a row that is all -inf") {
+  const auto x = leaf({2, 2}, {-INFINITY, -INFINITY, 1, 1});
+  const auto by_row = [](const pb::Tensor<>& a) { return pb::logsumexp(a, 1); };
+  CHECK(near(pb::jvp(by_row, x, pb::Tensor<>::ones({2, 2})).second, {0, 1}));
+  pb::Tape tape;
+  CHECK(near(tape.backward(pb::sum(by_row(x)))[x], {0, 0, 0.5, 0.5}));
+}
+
+TEST_CASE("linear_cross_entropy takes a bias that masks a whole block of classes") {
+  constexpr pb::Index rows = 8192, classes = 300, allowed = 256;
+  REQUIRE(pb::detail::classes_per_block(rows) == allowed);
+  const auto x = pb::normal({rows, 2}, rng()), w = pb::normal({classes, 2}, rng());
+  const auto bias = pb::Tensor<>::zeros({classes});
+  pb::slice(bias, 0, allowed).assign(pb::Tensor<>::full({classes - allowed}, -INFINITY));
+  x.set_requires_grad(), w.set_requires_grad();
+  const Ids targets = Ids::zeros({rows});
+  pb::Tape masked;
+  const pb::Gradients actual = masked.backward(pb::linear_cross_entropy(x, w, bias, targets));
+  pb::Tape cut;
+  const pb::Gradients expected = cut.backward(pb::cross_entropy(pb::linear(x, pb::slice(w, 0, 0, allowed)), targets));
+  CHECK(close(actual[x], expected[x], 1e-5));
+  CHECK(close(actual[w], expected[w], 1e-5));
 }
 
 TEST_CASE("linear_cross_entropy equals its two halves, in a fraction of their memory") {

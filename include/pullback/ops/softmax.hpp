@@ -49,7 +49,11 @@ struct SoftmaxResult {
 
   X probabilities() const {
     const X y = cast<W>(saved_output.get("softmax"));
-    if (plan.gives == Gives::LogSumExp) return map(ExpOfDifference{}, saved_input.get("logsumexp"), y);
+    if (plan.gives == Gives::LogSumExp) {
+      // A row that is all -inf gets zeros, where -inf - -inf would be NaN.
+      const X shift = where(y == -std::numeric_limits<W>::infinity(), 0, y);
+      return map(ExpOfDifference{}, saved_input.get("logsumexp"), shift);
+    }
     return plan.gives == Gives::Probabilities ? y : exp(y);
   }
 };
