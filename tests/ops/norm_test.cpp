@@ -67,6 +67,37 @@ TEST_CASE("a large common offset does not cancel in layer_norm") {
   CHECK(near(pb::layer_norm(pb::Tensor<>::from({2}, {99'999, 100'001}), {.eps = 0}), {-1, 1}));
 }
 
+TEST_CASE("the rounding of the mean does not reach layer_norm") {
+  const auto check_rows = [] {
+    for (const float value : {12345.678F, -0.1F, 7.7e12F, 1.1e30F})
+      CHECK(same(pb::layer_norm(pb::Tensor<>::full({1, 768}, value)), pb::Tensor<>::zeros({1, 768})));
+    CHECK(same(pb::layer_norm(pb::Tensor<double>::full({77}, 1.1e15 / 7)), pb::Tensor<double>::zeros({77})));
+
+    // Adding 12345 is exact for these multiples of its ulp, and changes neither the norm nor its derivatives.
+    for (const int levels : {1, 2, 50}) {
+      std::vector<float> steps(771), slopes(771);
+      for (float& step : steps) step = static_cast<float>(between(0, levels - 1)) / 1024;
+      for (float& slope : slopes) slope = static_cast<float>(between(-9, 9));
+      const auto w = pb::Tensor<>::ones({771}), along = pb::Tensor<>::from({771}, slopes);
+      w.set_requires_grad();
+      const auto results = [&](float offset) {
+        const auto x = pb::Tensor<>::from({771}, steps) + 0.6787109375F + offset;
+        const auto tangent = pb::LayerNorm{}.forward(x, w).tangent(along, along, {});
+        pb::Tape tape;
+        tape.watch(x);
+        const auto y = pb::layer_norm(x, w);
+        const pb::Gradients gradients = tape.backward(y, along);
+        return std::array<pb::AnyTensor, 4>{pb::detach(y), gradients[x], gradients[w], tangent};
+      };
+      const auto far = results(12345), centered = results(-0.6787109375F);
+      for (std::size_t i = 0; i < far.size(); ++i) CHECK(near(far[i], values_of(centered[i]), 1e-3));
+    }
+  };
+  check_rows();
+  const pb::UseDefinitions definitions;
+  check_rows();
+}
+
 TEST_CASE("rms_norm of zeros") {
   const auto x = leaf({4}, {0, 0, 0, 0}), w = leaf({4}, {1, 1, 1, 1});
   pb::Tape tape;
@@ -118,7 +149,11 @@ TEST_CASE("the norms name what is wrong") {
   CHECK_FAILS_WITH("cannot have a tangent of shape [3]", out.tangent(three, {}, {}));
   out.rstd.assign(pb::Tensor<>::ones({}));
   CHECK_FAILS_WITH("has been written to", out.backward(x));
+  const auto w = leaf({4}, {1, 1, 1, 1});
+  const auto saved = pb::RmsNorm{}.forward(x, w);
   const pb::Tape tape;
+  CHECK_FAILS_WITH("not recorded", saved.backward(x));
+  CHECK_FAILS_WITH("not recorded", saved.tangent(x, {}, {}));
   CHECK_FAILS_WITH("an open tape tracks an argument", pb::RmsNorm{}.forward(leaf({1}, {1})));
 }
 

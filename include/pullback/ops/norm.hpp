@@ -27,8 +27,13 @@ struct Standardized {
 
 template <class Op, class X>
 Standardized<X> standardize(const Op& op, const X& x) {
-  const X row_mean = Op::centers ? X(mean(x, -1, keep_dims)) : X();
-  const X centered = Op::centers ? x - row_mean : x;
+  X centered = x, row_mean;
+  if constexpr (Op::centers) {
+    // A second mean takes out the rounding error of the first, which a large rstd would magnify.
+    const X rough = mean(detach(x), -1, keep_dims), shifted = x - rough, error = mean(shifted, -1, keep_dims);
+    centered = shifted - error;
+    row_mean = rough + error;
+  }
   // Measured in units of the largest element, no square overflows. The result does not depend on the unit.
   const X floor = lift<X>(std::sqrt(op.eps));
   const X unit = x.size() == 0 ? floor : maximum(max(abs(detach(centered)), -1, keep_dims), floor);
@@ -76,9 +81,10 @@ class NormOutput {
       output = Tensor<T, B>::empty(x.shape());
       const auto statistic = [&] { return x.size() > 0 ? Tensor<W, B>::empty(rows) : Tensor<W, B>::full(rows, NAN); };
       rstd = statistic();
-      if (Op::centers) mean = statistic();
+      if (Op::centers) mean = statistic(), remainder_ = statistic();
       if (x.size() > 0)
-        Fused<Plan, B>::template forward<W>({op.eps}, arguments(), output.view(), {rstd.view(), mean.view()});
+        Fused<Plan, B>::template forward<W>({op.eps}, arguments(), output.view(),
+                                            {rstd.view(), mean.view(), remainder_.view()});
     } else {
       output = output_by_definition<Tensor<T, B>>(op, x, weight, bias);
       const auto standardized = detail::standardize<Op, Operand<W, B>>(op, cast<W>(x));
@@ -113,6 +119,7 @@ class NormOutput {
   Tensor<T, B> tangent(const Tensor<T, B>& dx, const Weight<T, B>& dweight, const Weight<T, B>& dbias) const
     requires HasFused<Plan, B>
   {
+    require_untracked(Op::name, input_.get(Op::name), weight_.get(Op::name), bias_.get(Op::name));
     const Shape& shape = input_.get(Op::name).shape();
     if (dx.defined() && dx.shape() != shape)
       fail(Op::name, "the input ", shape, " cannot have a tangent of shape ", dx.shape());
@@ -128,12 +135,15 @@ class NormOutput {
   NormViews arguments() const {
     return {input_.get(Op::name).view(), weight_.get(Op::name).view(), bias_.get(Op::name).view()};
   }
-  NormStatistics statistics() const { return {rstd_.get(Op::name).view(), mean_.get(Op::name).view()}; }
+  NormStatistics statistics() const {
+    return {rstd_.get(Op::name).view(), mean_.get(Op::name).view(), remainder_.view()};
+  }
 
   Op op_;
   Saved<Tensor<T, B>> input_;
   Saved<Operand<W, B>> weight_, bias_;
   Saved<AnyTensor> rstd_, mean_;
+  AnyTensor remainder_;
 };
 
 struct RmsNorm;

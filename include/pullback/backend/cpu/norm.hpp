@@ -10,21 +10,29 @@ namespace norm_detail {
 
 template <class W>
 struct Moments {
-  W mean, rstd;
+  W mean, remainder, rstd;  // the row's true mean is mean + remainder
 };
 
-/// For the rare row whose squares overflow or vanish: measures it in units of its largest element.
+/// For the rare row whose squares overflow or vanish, or whose spread is lost in the rounding of its sum: measures it
+/// from its first element, in units of a power of two near its largest.
 template <class S>
 [[gnu::cold]] PULLBACK_NOINLINE Moments<Work<S>> rescaled_moments(const S* x, Index width, double eps, bool centers) {
+  using W = Work<S>;
   const auto at = [x](Index j) { return convert<double>(x[j]); };
   const auto count = static_cast<double>(width);
-  double unit = std::numeric_limits<double>::min(), mean = 0, variance = 0;
+  double unit = std::numeric_limits<double>::min(), offset = 0, variance = 0;
   for (Index j = 0; j < width; ++j) unit = std::max(unit, std::abs(at(j)));
-  for (Index j = 0; centers && j < width; ++j) mean += at(j) / unit;
-  mean /= count;
-  for (Index j = 0; j < width; ++j) variance += (at(j) / unit - mean) * (at(j) / unit - mean);
+  unit = std::ldexp(1.0, std::ilogb(unit));
+  const double origin = centers ? at(0) / unit : 0;
+  for (Index j = 0; centers && j < width; ++j) offset += at(j) / unit - origin;
+  offset /= count;
+  for (Index j = 0; j < width; ++j) {
+    const double centered = at(j) / unit - origin - offset;
+    variance += centered * centered;
+  }
   const double deviation = std::hypot(unit * std::sqrt(variance / count), std::sqrt(eps));
-  return {static_cast<Work<S>>(mean * unit), static_cast<Work<S>>(1 / deviation)};
+  const auto mean = static_cast<W>((origin + offset) * unit);
+  return {mean, static_cast<W>((origin - mean / unit + offset) * unit), static_cast<W>(1 / deviation)};
 }
 
 template <bool Centers, class S, class W = Work<S>>
@@ -33,28 +41,39 @@ PULLBACK_INLINE Moments<W> moments(const S* x, Index width, W per_element, doubl
   W mean = 0;
   if constexpr (Centers)
     mean = sum_over<W>(width, [&](P sum, Index j, Index left) { return sum + load(x + j, left); }) / W(width);
+  P excess = 0;
   const W squares = sum_over<W>(width, [&](P sum, Index j, Index left) {
     const P centered = Centers ? load(x + j, left, mean) - mean : load(x + j, left);
+    if constexpr (Centers) excess += centered;
     return fma(centered, centered, sum);
   });
-  const W variance = squares * per_element + static_cast<W>(eps);
+  W spread = squares * per_element, remainder = 0;
+  if constexpr (Centers) {
+    const W rough = mean, error = sum_of_lanes(excess) * per_element;
+    if (2 * error * error > spread) [[unlikely]]  // the next line would cancel
+      return rescaled_moments(x, width, eps, Centers);
+    spread -= error * error;
+    mean = rough + error;
+    remainder = error - (mean - rough);
+  }
+  const W variance = spread + static_cast<W>(eps);
   using Limits = std::numeric_limits<W>;
   if (variance >= Limits::min() / Limits::epsilon() && variance <= Limits::max()) [[likely]]
-    return {mean, 1 / std::sqrt(variance)};
+    return {mean, remainder, 1 / std::sqrt(variance)};
   return rescaled_moments(x, width, eps, Centers);
 }
 
-/// One row of the input, read as (x - mean) rstd.
+/// One row of the input, read as (x - mean - remainder) rstd.
 template <bool Centers, class S, class W = Work<S>>
 struct Normalized {
   using P = Pack<W>;
 
   const S* x;
-  W mean, rstd;
+  W mean, remainder, rstd;
 
   P operator()(Index j, Index left) const {
     // The difference of the halves cannot overflow, and costs no more.
-    if constexpr (Centers) return fma(load(x + j, left), 0.5, mean * W{-0.5}) * (2 * rstd);
+    if constexpr (Centers) return fma(fma(load(x + j, left), 0.5, mean * W{-0.5}), P(2 * rstd), P(-remainder * rstd));
     else return load(x + j, left) * rstd;
   }
 
@@ -98,7 +117,7 @@ struct Call {
   Index width;
   W per_element;
   Coefficients<W> weight;
-  W *rstd, *mean;
+  W *rstd, *mean, *remainder;
   // Each run of rows has its own partial weight gradient. So runs are long, but there are enough to share out.
   Chunks runs;
 
@@ -109,9 +128,12 @@ struct Call {
         weight(arguments.weight, width, 1),
         rstd(statistics.rstd.as<W>()),
         mean(statistics.mean.as<W>()),
+        remainder(statistics.remainder.as<W>()),
         runs(Chunks::balanced(x.count(), std::max(8192 / width, std::clamp<Index>(x.count() / 16, 4, 128)))) {}
 
-  Normalized<Centers, S> row(Index i) const { return {x[i], Centers ? mean[i] : 0, rstd[i]}; }
+  Normalized<Centers, S> row(Index i) const {
+    return {x[i], Centers ? mean[i] : 0, Centers ? remainder[i] : 0, rstd[i]};
+  }
 
   /// Calls `f(run, first_row, end_row)`, which takes about `cycles` for each pack.
   template <class F>
@@ -131,10 +153,10 @@ void forward(double eps, const NormViews& arguments, S* output, const NormStatis
     const W *weight = call.weight.data(), *bias = biases.data();
     for (Index i = first; i < end; ++i) {
       const S* x = call.x[i];
-      const auto [mean, rstd] = moments<Centers>(x, width, call.per_element, eps);
+      const auto [mean, remainder, rstd] = moments<Centers>(x, width, call.per_element, eps);
       call.rstd[i] = rstd;
-      if constexpr (Centers) call.mean[i] = mean;
-      const Normalized<Centers, S> row{x, mean, rstd};
+      if constexpr (Centers) call.mean[i] = mean, call.remainder[i] = remainder;
+      const Normalized<Centers, S> row{x, mean, remainder, rstd};
       for_each_pack<W>(width, [&, y = output + i * width](Index j, Index left) {
         store(y + j, fma(row(j, left), load(weight + j), load(bias + j)), left);
       });

@@ -11,9 +11,10 @@ struct NormViews {
   View weight, bias;  // [H]
 };
 
-/// One number per row, dense and of the Work type. `mean` is absent unless the norm centers.
+/// One number per row, dense and of the Work type. Only `rstd` is present unless the norm centers.
 struct NormStatistics {
   View rstd, mean;
+  View remainder;  // what rounding took from the mean, which a large rstd would magnify
 };
 
 /// y = (x - mean) rstd weight + bias, where the mean counts as zero unless the norm `Centers`. A backend supplies
