@@ -146,4 +146,19 @@ TEST_CASE("the expert ops name what is wrong") {
                    pb::combine(w, pb::dispatch(x, pb::route(x))));
 }
 
+TEST_CASE("a write to a saved input names the op that was called") {
+  const auto x = pb::Tensor<>::ones({1, 1}), w = leaf({1, 1, 1}, {1});
+  const auto ids = Ids::zeros({1});
+  const auto spoil = [&](const auto& f) {
+    pb::Tape tape;
+    const auto y = pb::sum(f());
+    x.assign(x * 2);
+    return tape.backward(y);
+  };
+  CHECK_FAILS_WITH("expert_projection: a tensor of shape [1,1]",
+                   spoil([&] { return pb::expert_projection(x, ids, w); }));
+  CHECK_FAILS_WITH("grouped_linear: a tensor of shape [1,1]",
+                   spoil([&] { return pb::grouped_linear(x, pb::RowGroups<>(ids, 1), w); }));
+}
+
 }  // namespace testing::experts

@@ -30,7 +30,7 @@ class ExpertProjectionOutput {
   Tensor<T, B> output;
 
   ExpertProjectionOutput(const X& x, const RowGroups<B>& groups, const X& weight, const X& bias)
-      : product_{{}, {groups, detail::Factor::Y, dtype_of<T>, dtype_of<T>}, x, weight},
+      : product_{{}, {groups, detail::Factor::Y, dtype_of<T>, dtype_of<T>, name}, x, weight},
         shape_{x.size(0), weight.size(1)},
         has_bias_(bias.defined()) {
     if constexpr (HasFused<ExpertProjectionPlan, B>) {
@@ -61,7 +61,7 @@ class ExpertProjectionOutput {
 
  private:
   detail::GroupedMatmul<B> wide(detail::Factor gives) const {
-    return {product_.op.groups, gives, dtype_of<W>, dtype_of<W>};
+    return {product_.op.groups, gives, dtype_of<W>, dtype_of<W>, name};
   }
   X ones() const { return expand(detail::lift<X>(1), {shape_[0], 1}); }
   /// Each row's own row of a bias [E,N], if there is one.

@@ -64,6 +64,7 @@ struct GroupedMatmul {
   RowGroups<B> groups;
   Factor gives;
   DType precision, type;
+  std::string_view caller;  // the op that errors name
 
   template <class X>
   GroupedResult<X> forward(const X& a, const X& b) const {
@@ -89,10 +90,10 @@ struct GroupedResult {
   Saved<X> first, second;
 
   BinaryBackward<X> backward(const X& dy, Wanted wanted = {}) const {
-    const X &a = first.get(Op::name), &b = second.get(Op::name);
+    const X &a = first.get(op.caller), &b = second.get(op.caller);
     const auto product = [&](Factor gives, const X& like, const X& left, const X& right) {
       const DType type = gives == Factor::W ? dtype_of<typename X::WorkType> : like.dtype();
-      return record(Op{op.groups, gives, op.precision, type}, left, right);
+      return record(Op{op.groups, gives, op.precision, type, op.caller}, left, right);
     };
     BinaryBackward<X> gradients;
     if (wanted.first)
@@ -105,8 +106,8 @@ struct GroupedResult {
   }
 
   X tangent(const X& da, const X& db) const {
-    return add_defined(da.defined() ? record(op, da, second.get(Op::name)) : X(),
-                       db.defined() ? record(op, first.get(Op::name), db) : X());
+    return add_defined(da.defined() ? record(op, da, second.get(op.caller)) : X(),
+                       db.defined() ? record(op, first.get(op.caller), db) : X());
   }
 };
 
@@ -119,7 +120,8 @@ X grouped_linear(const X& x, const RowGroups<typename X::BackendType>& groups, c
       weight.size(2) != x.size(1))
     fail("grouped_linear", groups.rows(), " rows in ", groups.count(),
          " groups need input [rows,in] and weight [groups,out,in], but they are ", x.shape(), " and ", weight.shape());
-  const detail::GroupedMatmul<typename X::BackendType> op{groups, detail::Factor::Y, x.dtype(), x.dtype()};
+  const detail::GroupedMatmul<typename X::BackendType> op{groups, detail::Factor::Y, x.dtype(), x.dtype(),
+                                                          "grouped_linear"};
   return X(Unchecked{}, record(op, detail::lift<OperandOf<X>>(x), weight));
 }
 
