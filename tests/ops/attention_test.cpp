@@ -283,9 +283,28 @@ TEST_CASE("attention names what does not fit") {
   CHECK_FAILS_WITH("dy must have the output's shape [2,4,5,8]", out.backward(k));
   k.assign(Floats::ones({}));
   CHECK_FAILS_WITH("has been written to", out.backward(q));
+  const auto saved = pb::Attention{}.forward(q, k, k);
   pb::Tape tape;
   tape.watch(q);
   CHECK_FAILS_WITH("not recorded", pb::Attention{}.forward(q, k, k));
+  CHECK_FAILS_WITH("not recorded", saved.backward(saved.output));
+  CHECK_FAILS_WITH("not recorded", saved.tangent({}, k, {}));
+}
+
+TEST_CASE("attention takes an optional bias and an optional mask") {
+  const auto q = Floats::ones({1, 1, 1, 1}), k = Floats::ones({1, 1, 2, 1}), v = Floats::from({1, 1, 2, 1}, {1, 3});
+  const std::optional<Floats> bias = Floats::zeros({2});
+  const pb::Attention op;
+  for (const std::optional<Mask>& mask : {std::optional(Mask::from({2}, {false, true})), std::optional<Mask>()}) {
+    for (const Floats& y :
+         {pb::attention(q, k, v, mask), pb::attention(q, k, v, mask, {.scale = 2}), pb::attention(q, k, v, bias, mask),
+          pb::attention(q, k, v, std::nullopt, mask, op), op.forward(q, k, v, mask).output,
+          op.forward(q, k, v, bias, mask).output, pb::matmul(pb::attention_probabilities(q, k, bias, mask), v)})
+      CHECK(near(y, {mask ? 3.0 : 2.0}));
+  }
+  for (const Floats& y : {pb::attention(q, k, v, std::nullopt), pb::attention(q, k, v, std::nullopt, op),
+                          pb::attention(q, k, v, bias, std::nullopt), op.forward(q, k, v, std::nullopt).output})
+    CHECK(near(y, {2}));
 }
 
 }  // namespace testing::attention

@@ -210,7 +210,11 @@ TEST_CASE("convolutions name the rule that an argument breaks") {
   w.assign(row({1}));
   CHECK_FAILS_WITH("has been written to", out.backward(out.output));
   w.set_requires_grad();
+  const auto saved = pb::Conv1d{}.forward(x, w);
+  CHECK_FAILS_WITH("[8,4,128] cannot have a tangent of shape [8,6,124]", saved.tangent(saved.output, {}, {}));
   const pb::Tape tape;
+  CHECK_FAILS_WITH("not recorded", saved.backward(saved.output));
+  CHECK_FAILS_WITH("not recorded", saved.tangent(x, {}, {}));
   CHECK_FAILS_WITH("not recorded", pb::Conv1d{}.forward(x, w));
 }
 

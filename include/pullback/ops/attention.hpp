@@ -14,6 +14,14 @@ class AttentionResult;
 template <AnyOperand X>
 using AttentionMask = TensorLike<bool, X>;
 
+/// A mask as an argument: a tensor of bool, or an optional one.
+template <AnyOperand X>
+using OptionalMask = Operand<bool, typename X::BackendType>;
+
+/// A mask in the place of the bias. `std::nullopt` could be either, and counts as the bias.
+template <class M, class X>
+concept MaskFor = std::convertible_to<M, OptionalMask<X>> && !std::convertible_to<M, OperandOf<X>>;
+
 struct Attention {
   static constexpr std::string_view name = detail::attention_name;
 
@@ -30,11 +38,11 @@ struct Attention {
   /// q [B,H,Lq,D], k [B,Hkv,Lk,D] and v [B,Hkv,Lk,Dv]. The bias and the mask broadcast to [B,H,Lq,Lk].
   template <RealOperand X>
   AttentionResult<X> forward(const X& q, const X& k, const X& v, const OperandOf<X>& bias = {},
-                             const AttentionMask<X>& mask = {}) const {
-    return AttentionResult<X>(*this, q, k, v, bias, mask);
+                             const OptionalMask<X>& mask = {}) const {
+    return AttentionResult<X>(*this, q, k, v, bias, {Unchecked{}, mask});
   }
-  template <RealOperand X>
-  AttentionResult<X> forward(const X& q, const X& k, const X& v, const AttentionMask<X>& mask) const {
+  template <RealOperand X, MaskFor<X> M>
+  AttentionResult<X> forward(const X& q, const X& k, const X& v, const M& mask) const {
     return forward(q, k, v, {}, mask);
   }
 
@@ -128,11 +136,10 @@ class AttentionResult {
 
   /// The gradients of q, k and v are laid out in memory like them.
   AttentionGradients<X> backward(const X& dy, Wanted wanted = {}) const {
-    require_untracked(name, dy);
-    const NoGrad saved_tensors_are_constants;
     const X &q = query_.get(name), &k = key_.get(name), &v = value_.get(name);
     const Any& bias = bias_.get(name);
     const AttentionMask<X>& mask = mask_.get(name);
+    require_untracked(name, dy, q, k, v, bias);
     if (const Shape shape = q.shape().with(-1, plan_.value_width); dy.shape() != shape)
       fail(name, "dy must have the output's shape ", shape, ", but is ", dy.shape());
 
@@ -156,7 +163,7 @@ class AttentionResult {
   X tangent(const X& dq, const X& dk, const X& dv, const Any& dbias = {}) const
     requires HasFused<AttentionPlan, B>
   {
-    require_untracked(name, dq, dk, dv, dbias);
+    require_untracked(name, dq, dk, dv, dbias, query_.get(name), key_.get(name), value_.get(name), bias_.get(name));
     const AttentionOperands at = operands(), along{dq.view(), dk.view(), dv.view(), dbias.view()};
     for (const View AttentionOperands::* input :
          {&AttentionOperands::query, &AttentionOperands::key, &AttentionOperands::value, &AttentionOperands::bias})
@@ -206,16 +213,17 @@ using AttentionBackward = AttentionGradients<Tensor<T, B>>;
 
 /// softmax(q k^T scale + bias) v, over the keys where the mask is true. See `Attention::forward` for the shapes.
 template <RealOperand X>
-X attention(const X& q, const X& k, const X& v, const OperandOf<X>& bias, const AttentionMask<X>& mask,
+X attention(const X& q, const X& k, const X& v, const OperandOf<X>& bias, const OptionalMask<X>& mask,
             const Attention& op = {}) {
-  return X(Unchecked{}, record<Attention, OperandOf<X>, OperandOf<X>, OperandOf<X>>(op, q, k, v, bias, mask));
+  return X(Unchecked{}, record<Attention, OperandOf<X>, OperandOf<X>, OperandOf<X>>(
+                            op, q, k, v, bias, AttentionMask<X>(Unchecked{}, mask)));
 }
 template <RealOperand X>
 X attention(const X& q, const X& k, const X& v, const OperandOf<X>& bias, const Attention& op = {}) {
   return attention(q, k, v, bias, AttentionMask<X>(), op);
 }
-template <RealOperand X>
-X attention(const X& q, const X& k, const X& v, const AttentionMask<X>& mask, const Attention& op = {}) {
+template <RealOperand X, MaskFor<X> M>
+X attention(const X& q, const X& k, const X& v, const M& mask, const Attention& op = {}) {
   return attention(q, k, v, OperandOf<X>(), mask, op);
 }
 template <RealOperand X>
@@ -225,11 +233,11 @@ X attention(const X& q, const X& k, const X& v, const Attention& op = {}) {
 
 /// The probabilities [B,H,Lq,Lk] that `attention` weights the values by, before dropout. Gradients flow through them.
 template <RealOperand X>
-WorkTensor<X> attention_probabilities(const X& q, const X& k, const OperandOf<X>& bias, const AttentionMask<X>& mask,
+WorkTensor<X> attention_probabilities(const X& q, const X& k, const OperandOf<X>& bias, const OptionalMask<X>& mask,
                                       const Attention& op = {}) {
   const AttentionPlan plan = op.check(q, k, k, bias, mask);
   const detail::AttentionDefinition<typename X::WorkType, typename X::BackendType> definition(plan);
-  return definition.softmax(detail::widen(q), detail::widen(k), detail::widen(bias), mask).probabilities;
+  return definition.softmax(detail::widen(q), detail::widen(k), detail::widen(bias), {Unchecked{}, mask}).probabilities;
 }
 template <RealOperand X>
 WorkTensor<X> attention_probabilities(const X& q, const X& k, const Attention& op = {}) {

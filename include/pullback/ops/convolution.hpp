@@ -135,7 +135,7 @@ class ConvolutionOutput {
 
   Conv1dBackward<T, B> backward(const Tensor<T, B>& dy, Wanted wanted = {}) const {
     const X &x = x_.get(Op::name), &weight = weight_.get(Op::name), &bias = bias_.get(Op::name);
-    require_untracked(Op::name, dy);
+    require_untracked(Op::name, dy, x, weight, bias);
     if (dy.shape() != call_.output_shape)
       fail(Op::name, "the output is ", call_.output_shape, ", but its gradient is ", dy.shape());
     if constexpr (is_fused) {
@@ -159,6 +159,14 @@ class ConvolutionOutput {
     requires is_fused
   {
     const X &x = x_.get(Op::name), &weight = weight_.get(Op::name);
+    require_untracked(Op::name, dx, dweight, dbias, x, weight, bias_.get(Op::name));
+    const auto require_shape = [](const X& given, const Shape& shape) {
+      if (given.defined() && given.shape() != shape)
+        fail(Op::name, "an argument of shape ", shape, " cannot have a tangent of shape ", given.shape());
+    };
+    require_shape(dx, x.shape());
+    require_shape(dweight, weight.shape());
+    require_shape(dbias, {call_.output_shape[1]});
     if (!dx.defined() && !dweight.defined())
       return {Unchecked{}, expand(unsqueeze(retype(dbias, dtype_of<T>), 1), call_.output_shape)};
     X from_input = dx.defined() ? detail::convolve(call_, dx, weight, dbias) : X();
