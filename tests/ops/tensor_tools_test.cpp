@@ -3,6 +3,7 @@
 #include <pullback/ops/creation.hpp>
 #include <pullback/ops/interop.hpp>
 #include <pullback/ops/print.hpp>
+#include <pullback/ops/softmax.hpp>
 #include <pullback/ops/statistics.hpp>
 #include <tests/support/check_op.hpp>
 
@@ -140,6 +141,41 @@ TEST_CASE("Eigen matrices as tensors, and tensors as Eigen matrices") {
   pb::as_mutable_eigen(x).col(1).setZero();
   CHECK(near(x, {1, 0, 3, 4, 0, 6}, 0));
   CHECK_FAILS_WITH("has been written to", tape.backward(loss));
+}
+
+template <class A>
+constexpr std::array takes_as_axis{requires(Floats x, A a){pb::sum(x, a);
+}  // namespace testing::tensor_tools
+, requires(Floats x, A a) { pb::sum(x, {0, a}); }, requires(Floats x, A a) { pb::mean(x, a); },
+    requires(Floats x, A a) { pb::max(x, a); }, requires(Floats x, A a) { pb::variance(x, a); },
+    requires(Floats x, A a) { pb::any(x, a); }, requires(Floats x, A a) { pb::argmax(x, a); },
+    requires(Floats x, A a) { pb::argmin(x, a); }, requires(Floats x, A a) { pb::logsumexp(x, a); },
+    requires(Floats x, A a) { pb::softmax(x, a); }, requires(Floats x, A a) { pb::cumsum(x, a); },
+    requires(Floats x, A a) { pb::sort(x, a); }, requires(Floats x, A a) { pb::top_k(x, 1, a); }
+}
+;
+
+TEST_CASE("a flag is not an axis") {
+  static_assert(std::ranges::all_of(takes_as_axis<int>, std::identity{}));
+  static_assert(std::ranges::all_of(takes_as_axis<Index>, std::identity{}));
+  static_assert(std::ranges::none_of(takes_as_axis<bool>, std::identity{}));
+  const auto x = Floats::ones({2, 2});
+  CHECK(same(pb::sum(x, {}, pb::keep_dims), Floats::full({1, 1}, 4)));
+  CHECK(near(pb::softmax(x, {0, 1}), {0.25, 0.25, 0.25, 0.25}));
+}
+
+TEST_CASE("from refuses what an integer type cannot hold") {
+  const auto one = [](auto value) { return Ints::from({}, std::array{value}).item(); };
+  CHECK_FAILS_WITH("Tensor::from: the value 4294967297 does not fit in int32", one((Index{1} << 32) + 1));
+  CHECK_FAILS_WITH("does not fit", one(1U << 31));
+  CHECK_FAILS_WITH("does not fit", one(0x1p31F));
+  CHECK_FAILS_WITH("does not fit", one(pb::half(INFINITY)));
+  for (const double value : {double{NAN}, 0x1p31, -0x1p31 - 1}) CHECK_FAILS_WITH("does not fit", one(value));
+  CHECK_FAILS_WITH("does not fit in int64", pb::Tensor<Index>::from({}, std::array{0x1p63}));
+  CHECK(one(0x1p31 - 0.5) == INT32_MAX);
+  CHECK(one(-0x1p31 - 0.5) == INT32_MIN);
+  CHECK(one(Index{INT32_MIN}) == INT32_MIN);
+  CHECK(one('a') + one(true) == 98);
 }
 
 }  // namespace testing::tensor_tools

@@ -92,6 +92,18 @@ class Dims {
 
 using Shape = Dims;
 
+/// An axis as an argument. It refuses a bool, so that a misplaced flag such as `keep_dims` is not taken for axis 1.
+class Axis {
+ public:
+  constexpr Axis(Index axis) : axis_(axis) {}
+  Axis(std::same_as<bool> auto flag) = delete;
+
+  constexpr operator Index() const { return axis_; }
+
+ private:
+  Index axis_;
+};
+
 /// The number of elements of a shape that a caller gave: no negative size, and no overflow even in bytes.
 inline Index checked_size(std::string_view op, const Shape& shape) {
   constexpr Index most = Index{1} << 56;

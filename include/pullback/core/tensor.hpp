@@ -1,19 +1,46 @@
 // Typed tensor handles.
 #pragma once
 
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <pullback/core/backend.hpp>
 #include <pullback/core/level.hpp>
 #include <ranges>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace pullback {
 
 /// Marks a conversion from an untyped handle whose type the caller knows.
 struct Unchecked {};
+
+namespace detail {
+
+/// `value` as a T. Throws if T is an integer type that cannot hold its whole part.
+template <Element T, class Value>
+T checked_element(std::string_view op, Value value) {
+  if constexpr (Integer<T> && Narrow<Value>) {
+    return checked_element<T>(op, static_cast<float>(value));
+  } else {
+    if constexpr (Integer<T> && Number<Value>) {
+      bool fits = false;
+      if constexpr (std::integral<Value>) {
+        fits = std::in_range<T>(+value);
+      } else {
+        constexpr auto least = static_cast<Value>(std::numeric_limits<T>::min());  // exact, unlike the greatest
+        fits = std::trunc(value) >= least && value < -least;
+      }
+      if (!fits) fail(op, "the value ", +value, " does not fit in ", dtype_of<T>);
+    }
+    return static_cast<T>(value);
+  }
+}
+
+}  // namespace detail
 
 /// A tensor whose arithmetic is done in W. For float that is a tensor of float, bfloat16 or half, told apart at run
 /// time. Derivative rules are written on operands, so that they compile once for all three.
@@ -104,7 +131,7 @@ class Tensor : public Operand<Work<T>, B> {
     return x;
   }
 
-  /// Copies `values`, which are in row-major order, converting them to T.
+  /// Copies `values`, which are in row-major order, converting them to T. Throws if an integer T cannot hold one.
   template <std::ranges::sized_range Values>
     requires std::constructible_from<T, std::ranges::range_value_t<Values>>
   static Tensor from(const Shape& shape, const Values& values) {
@@ -117,7 +144,8 @@ class Tensor : public Operand<Work<T>, B> {
       BackendTraits<B>::upload(std::ranges::data(values), x.view());
     } else {
       const Scratch<T> converted(count);
-      std::ranges::transform(values, converted.data(), [](Value value) { return static_cast<T>(value); });
+      std::ranges::transform(values, converted.data(),
+                             [](Value value) { return detail::checked_element<T>("Tensor::from", value); });
       BackendTraits<B>::upload(converted.data(), x.view());
     }
     return x;

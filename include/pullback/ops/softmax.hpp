@@ -100,12 +100,12 @@ OperandOf<X> softmax(std::string_view op, SoftmaxPlan::Gives gives, const X& x, 
 }  // namespace detail
 
 template <RealOperand X>
-X softmax(const X& x, Index axis = -1) {
+X softmax(const X& x, Axis axis = -1) {
   return X(Unchecked{}, detail::softmax("softmax", SoftmaxPlan::Gives::Probabilities, x, axis));
 }
 
 template <RealOperand X>
-X log_softmax(const X& x, Index axis = -1) {
+X log_softmax(const X& x, Axis axis = -1) {
   return X(Unchecked{}, detail::softmax("log_softmax", SoftmaxPlan::Gives::LogProbabilities, x, axis));
 }
 
@@ -121,14 +121,14 @@ WorkTensor<X> logsumexp(const X& x, const Axes& axes = {}, bool keep = false) {
 
 /// Over several axes at once.
 template <RealOperand X>
-X log_softmax(const X& x, std::initializer_list<Index> axes) {
+X log_softmax(const X& x, std::initializer_list<Axis> axes) {
   const WorkTensor<X> wide = cast<typename X::WorkType>(x);
   const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
   return X(Unchecked{}, retype(shifted - logsumexp(shifted, axes, keep_dims), x.dtype()));
 }
 
 template <RealOperand X>
-X softmax(const X& x, std::initializer_list<Index> axes) {
+X softmax(const X& x, std::initializer_list<Axis> axes) {
   return X(Unchecked{}, retype(exp(log_softmax(cast<typename X::WorkType>(x), axes)), x.dtype()));
 }
 

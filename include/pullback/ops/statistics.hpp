@@ -24,7 +24,7 @@ struct Deviation {
 };
 
 template <AnyOperand X>
-TensorLike<std::int32_t, X> first_position(std::string_view op, const X& x, std::optional<Index> axis, bool keep,
+TensorLike<std::int32_t, X> first_position(std::string_view op, const X& x, std::optional<Axis> axis, bool keep,
                                            Order order) {
   OperandOf<X> values = axis ? detach(x) : flatten(detach(x));
   if constexpr (RealOperand<X>) {
@@ -59,12 +59,12 @@ WorkTensor<X> standard_deviation(const X& x, const Axes& axes = {}, bool keep = 
 
 /// The first position of what `max` gives. With no axis, it counts all the elements in row-major order.
 template <AnyOperand X>
-TensorLike<std::int32_t, X> argmax(const X& x, std::optional<Index> axis = {}, bool keep = false) {
+TensorLike<std::int32_t, X> argmax(const X& x, std::optional<Axis> axis = {}, bool keep = false) {
   return detail::first_position("argmax", x, axis, keep, Order::Descending);
 }
 
 template <AnyOperand X>
-TensorLike<std::int32_t, X> argmin(const X& x, std::optional<Index> axis = {}, bool keep = false) {
+TensorLike<std::int32_t, X> argmin(const X& x, std::optional<Axis> axis = {}, bool keep = false) {
   return detail::first_position("argmin", x, axis, keep, Order::Ascending);
 }
 

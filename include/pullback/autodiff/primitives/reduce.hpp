@@ -10,7 +10,10 @@ class Axes {
  public:
   Axes() = default;
   Axes(Index axis) : listed_(Dims{axis}) {}
-  Axes(std::initializer_list<Index> axes) : listed_(Dims(axes)) {}
+  Axes(std::same_as<bool> auto flag) = delete;  // as for `Axis`; all axes are kept by `sum(x, {}, keep_dims)`
+  Axes(std::initializer_list<Axis> axes) : listed_(Dims()) {
+    for (const Index axis : axes) listed_->push_back(axis);
+  }
   Axes(const Dims& axes) : listed_(axes) {}
 
   /// `shape` after the reduction, with the reduced axes kept as size 1 or dropped.
@@ -151,7 +154,7 @@ X min(const X& x, const Axes& axes = {}, bool keep = false) {
 }
 
 template <AnyOperand X>
-SumOf<X> cumsum(const X& x, Index axis) {
+SumOf<X> cumsum(const X& x, Axis axis) {
   const detail::RunningSum running{checked_axis("cumsum", axis, x.shape())};
   if constexpr (RealOperand<X>) return {Unchecked{}, detail::linear_map(running, x)};
   else return detail::linear_map_like(running, cast<std::int64_t>(x));

@@ -31,24 +31,24 @@ TensorLike<std::int32_t, X> first_in_order(std::string_view op, const X& x, Inde
 }  // namespace detail
 
 template <AnyOperand X>
-TensorLike<std::int32_t, X> argsort(const X& x, Index axis = -1, Order order = Order::Ascending) {
+TensorLike<std::int32_t, X> argsort(const X& x, Axis axis = -1, Order order = Order::Ascending) {
   return detail::first_in_order("sort", x, x.shape()[checked_axis("sort", axis, x.shape())], axis, order);
 }
 
 template <AnyOperand X>
-Sorted<X> sort(const X& x, Index axis = -1, Order order = Order::Ascending) {
+Sorted<X> sort(const X& x, Axis axis = -1, Order order = Order::Ascending) {
   const auto indices = argsort(x, axis, order);
   return {gather(x, axis, indices), indices};
 }
 
 /// The positions of the `k` greatest elements along `axis`, the greatest first; or of the least, if ascending.
 template <AnyOperand X>
-TensorLike<std::int32_t, X> top_k_indices(const X& x, Index k, Index axis = -1, Order order = Order::Descending) {
+TensorLike<std::int32_t, X> top_k_indices(const X& x, Index k, Axis axis = -1, Order order = Order::Descending) {
   return detail::first_in_order("top_k", x, k, axis, order);
 }
 
 template <AnyOperand X>
-Sorted<X> top_k(const X& x, Index k, Index axis = -1, Order order = Order::Descending) {
+Sorted<X> top_k(const X& x, Index k, Axis axis = -1, Order order = Order::Descending) {
   const auto indices = top_k_indices(x, k, axis, order);
   return {gather(x, axis, indices), indices};
 }
