@@ -11,7 +11,7 @@ namespace pullback {
 
 struct Cpu;
 
-/// Specialised for each backend.
+/// Specialised for each backend. One with an `is_device` member runs only functors that are PULLBACK_HOST_DEVICE.
 template <class B>
 struct BackendTraits;
 

@@ -8,6 +8,11 @@
 
 #ifdef __CUDACC__
 #define PULLBACK_HOST_DEVICE __host__ __device__
+// Maths functions and functors serve tensors on the host as well as numbers on the device, and nvcc warns of each use
+// on tensors, although no kernel reaches it.
+#ifndef PULLBACK_SHOW_HOST_CALLS
+#pragma nv_diag_suppress 20011, 20014
+#endif
 #else
 #define PULLBACK_HOST_DEVICE
 #endif
@@ -22,8 +27,10 @@
 #define PULLBACK_FLATTEN __attribute__((flatten))
 
 // Unrolls a loop over registers completely, at -O2 as at -O3.
-#ifdef __clang__
+#if defined(__clang__) || defined(__CUDA_ARCH__)
 #define PULLBACK_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define PULLBACK_UNROLL  // nvcc and its host compiler each warn of the other's pragma
 #else
 #define PULLBACK_UNROLL _Pragma("GCC unroll 32")
 #endif

@@ -38,6 +38,16 @@ struct RandomKey {
   PULLBACK_HOST_DEVICE static constexpr std::uint32_t high(std::uint64_t x) { return low(x >> 32); }
 };
 
+/// The i-th number in [0, 1) of a block's words, from as many top bits as W holds exactly: 24, or 26 and 27.
+template <Wide W>
+PULLBACK_HOST_DEVICE constexpr W unit_number(const std::array<std::uint32_t, 4>& words, std::size_t i) {
+  const auto top = [&](std::size_t word, int bits) {
+    return static_cast<W>(static_cast<std::int32_t>(words[word] >> (32 - bits)));
+  };
+  if constexpr (std::same_as<W, float>) return top(i, 24) * 0x1p-24F;
+  else return top(2 * i, 26) * 0x1p-26 + top(2 * i + 1, 27) * 0x1p-53;
+}
+
 /// A generator. Its whole state is the key that it will hand out next.
 class Rng {
  public:

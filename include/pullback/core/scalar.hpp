@@ -3,9 +3,18 @@
 
 #include <pullback/core/config.hpp>
 
+// Eigen's CUDA mode has no packets on the host, and gives `half` another definition than other files see.
+#if defined(__CUDACC__) && !defined(EIGEN_NO_CUDA)
+#define EIGEN_NO_CUDA
+#endif
+
 PULLBACK_BEGIN_VECTOR_CODE
 #include <Eigen/Core>
 PULLBACK_END_VECTOR_CODE
+
+#ifdef EIGEN_CUDACC
+#error "under nvcc, include pullback before Eigen, or compile with -DEIGEN_NO_CUDA"
+#endif
 
 #if !EIGEN_VERSION_AT_LEAST(3, 4, 0)
 #error "pullback needs Eigen 3.4 or later"

@@ -82,6 +82,7 @@ struct MapResult<F, X, std::index_sequence<I...>> {
   static constexpr std::string_view name = name_of_functor<F>();
   static constexpr std::size_t count = sizeof...(I);
   using Wanted = std::array<bool, count>;
+  static constexpr Wanted everything{(I < count)...};
   template <std::size_t>
   using Each = X;
 
@@ -90,7 +91,7 @@ struct MapResult<F, X, std::index_sequence<I...>> {
   std::array<Saved<X>, count> saved;
 
   /// Takes `dy` by value: if no one else holds it, one gradient is written over it.
-  MapBackward<X, count> backward(X dy, Wanted wanted = {(I < count)...}) const {
+  MapBackward<X, count> backward(X dy, Wanted wanted = everything) const {
     std::array<X, count> terms = slopes(dy, wanted);
     MapBackward<X, count> gradients;
     for (std::size_t i = 0; i < count; ++i) {
@@ -138,6 +139,10 @@ struct MapResult<F, X, std::index_sequence<I...>> {
   }
 };
 
+/// A struct, as nvcc cannot expand the index sequence within a function's signature.
+template <class F, class X, std::size_t Count>
+struct MapResultOf : std::type_identity<MapResult<F, X, std::make_index_sequence<Count>>> {};
+
 template <class F>
 struct Map {
   static constexpr std::string_view name = name_of_functor<F>();
@@ -145,7 +150,7 @@ struct Map {
   F f;
 
   template <class X, class... Xs>
-  MapResult<F, X, std::index_sequence_for<X, Xs...>> forward(const X& x, const Xs&... rest) const {
+  typename MapResultOf<F, X, 1 + sizeof...(Xs)>::type forward(const X& x, const Xs&... rest) const {
     return {elementwise<X>(name, promoted_type(x, rest...), f, x, rest...), f, {x, rest...}};
   }
 
@@ -157,6 +162,18 @@ struct Map {
   }
 };
 
+/// A device cannot run a plain lambda. It is told from a functor struct by not being an aggregate.
+template <class F, class Traits>
+inline constexpr bool compiles_for = std::is_aggregate_v<F> || !requires { Traits::is_device; };
+
+/// `f` on whole tensors, one pass for each op in it. The result is still rounded only once.
+template <class F, class X, class... Xs>
+X map_unfused(const F& f, const X& x, const Xs&... rest) {
+  if constexpr (RealOperand<X>)
+    return retype(output_by_definition<X>(Map<F>{f}, x, rest...), promoted_type(x, rest...));
+  else return Map<F>{f}.define(x, rest...);
+}
+
 }  // namespace detail
 
 /// `f` is generic in its arguments, captures only numbers, and branches with `where`.
@@ -164,7 +181,9 @@ template <class F, class... Xs>
   requires Combinable<Xs...>
 Promoted<Xs...> map(const F& f, const Xs&... inputs) {
   using X = FamilyOf<Xs...>;
-  if constexpr (RealOperand<X>) {
+  if constexpr (!detail::compiles_for<F, TraitsOf<X>>) {
+    return {Unchecked{}, detail::map_unfused(f, detail::lift<X>(inputs)...)};
+  } else if constexpr (RealOperand<X>) {
     return {Unchecked{}, record(detail::Map<F>{f}, detail::lift<X>(inputs)...)};
   } else {
     constexpr DType type = dtype_of<typename X::WorkType>;

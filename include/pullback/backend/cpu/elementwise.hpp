@@ -102,8 +102,10 @@ PULLBACK_INLINE void run_block(const F f, const Block<W>& block, std::index_sequ
 
 template <class W, class F, std::size_t Inputs, std::size_t Outputs>
 PULLBACK_FLATTEN void block_function(const void* functor, const Block<W>& block) {
+#ifndef __CUDA_ARCH__  // nvcc's pass for the device refuses a pack in any functor that the device could run
   run_block(*static_cast<const F*>(functor), block, std::make_index_sequence<Inputs>{},
             std::make_index_sequence<Outputs>{});
+#endif
 }
 
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.

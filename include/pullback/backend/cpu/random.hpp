@@ -18,14 +18,7 @@ PULLBACK_NOINLINE PULLBACK_FLATTEN void random_uniform(RandomKey key, Index firs
     for (std::size_t block = 0; block < blocks; ++block) {
       const std::array<std::uint32_t, 4> words = key.words(to_size(first) / per_block + block);
       PULLBACK_UNROLL
-      for (std::size_t i = 0; i < per_block; ++i) {
-        // As many of the top bits as the type holds exactly: 24, or 26 and 27.
-        const auto top = [&](std::size_t word, int bits) {
-          return static_cast<W>(static_cast<std::int32_t>(words[word] >> (32 - bits)));
-        };
-        if constexpr (std::same_as<W, float>) values[block * per_block + i] = top(i, 24) * 0x1p-24F;
-        else values[block * per_block + i] = top(2 * i, 26) * 0x1p-26 + top(2 * i + 1, 27) * 0x1p-53;
-      }
+      for (std::size_t i = 0; i < per_block; ++i) values[block * per_block + i] = unit_number<W>(words, i);
     }
     const Index skipped = first % Index{per_block}, taken = std::min(count, batch - skipped);
     out = std::copy_n(values.data() + skipped, taken, out);

@@ -152,6 +152,9 @@ struct Pack {
   friend W min_of_lanes(Pack a) { return packets::predux_min(a.v); }
 };
 
+// nvcc spells a type for its host compiler as it first met it, which would be through a member of some array.
+static_assert(sizeof(Pack<float>) == sizeof(Pack<double>));
+
 namespace simd_detail {
 
 /// Whether Eigen converts a whole register of S to and from float.
@@ -376,11 +379,24 @@ class Square {
   packets::PacketBlock<Packet<W>, static_cast<int>(lanes<W>)> block_;
 };
 
+/// Sets `to` to the given lanes of `a` and `b`, which are numbered as one.
+template <int... Lane, class To, class From>
+PULLBACK_INLINE void pick_lanes(To& to, const From& a, const From& b) {
+#ifdef __CUDACC__  // nvcc does not expand a pack among the builtin's arguments
+  constexpr int count = sizeof(a) / sizeof(a[0]);
+  to = To{(Lane < count ? a : b)[Lane % count]...};
+#else
+  to = __builtin_shufflevector(a, b, Lane...);
+#endif
+}
+
 /// Exchanges lanes 0 and 1, 2 and 3, and so on.
 template <Wide W>
 Pack<W> swap_neighbours(Pack<W> x) {
   return [x]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return Pack<W>::of(__builtin_shufflevector(x.v, x.v, (Lane ^ 1)...));
+    Pack<W> swapped;
+    pick_lanes<(Lane ^ 1)...>(swapped.v, x.v, x.v);
+    return swapped;
   }(std::make_integer_sequence<int, lanes<W>>{});
 }
 
@@ -430,13 +446,18 @@ Pack<double> widen_half(Pack<float> x) {
   typedef double Both __attribute__((vector_size(2 * sizeof(x))));  // NOLINT(modernize-use-using)
   const Both both = __builtin_convertvector(x.v, Both);
   return [&both]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return Pack<double>::of(__builtin_shufflevector(both, both, (Lane + Half * lanes<double>)...));
+    Pack<double> wide;
+    pick_lanes<(Lane + Half * lanes<double>)...>(wide.v, both, both);
+    return wide;
   }(std::make_integer_sequence<int, lanes<double>>{});
 }
 
 inline Pack<float> narrow_halves(Pack<double> lower, Pack<double> upper) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return Pack<float>::of(__builtin_convertvector(__builtin_shufflevector(lower.v, upper.v, Lane...), Packet<float>));
+    typedef double Both __attribute__((vector_size(2 * sizeof(lower))));  // NOLINT(modernize-use-using)
+    Both both;
+    pick_lanes<Lane...>(both, lower.v, upper.v);
+    return Pack<float>::of(__builtin_convertvector(both, Packet<float>));
   }(std::make_integer_sequence<int, lanes<float>>{});
 }
 

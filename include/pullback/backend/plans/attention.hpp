@@ -14,7 +14,7 @@ struct AttentionSequence {
   Index first_key = 0, keys = 0;
 
   /// Where a query stands among the keys, both counted from the sequence's start: the last is at the last key.
-  Index position(Index query) const { return query + keys - queries; }
+  constexpr Index position(Index query) const { return query + keys - queries; }
 };
 
 struct AttentionPlan {

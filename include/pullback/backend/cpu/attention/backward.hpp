@@ -270,8 +270,8 @@ void backward(const Call& call, const Flow& flow) {
   if (by_stream) {
     const auto run_stream = [&](Backward<E>& kernel, Index stream, int worker) {
       for (Index turn = 0; turn < schedule.turns(); ++turn)
-        for (Cell cell = schedule.start(stream, turn); cell.round < cell.parts; ++cell.round)
-          for (cell.part = 0; cell.part < cell.parts; ++cell.part) kernel.run(cell, sums(worker));
+        for (Cell cell = schedule.start(stream, turn); cell.parts > cell.round; ++cell.round)
+          for (cell.part = 0; cell.parts > cell.part; ++cell.part) kernel.run(cell, sums(worker));
     };
     return run_tasks<Backward<E>, W>(crew, run_stream, call, flow);
   }
@@ -280,7 +280,7 @@ void backward(const Call& call, const Flow& flow) {
       const auto run_cell = [&](Backward<E>& kernel, Index task, int) {
         Cell cell = schedule.start(task / parts, turn);
         cell.round = round, cell.part = task % parts;
-        if (cell.round < cell.parts && cell.part < cell.parts) kernel.run(cell, sums(task / parts));
+        if (cell.parts > cell.round && cell.parts > cell.part) kernel.run(cell, sums(task / parts));
       };
       run_tasks<Backward<E>, W>(crew, run_cell, call, flow);
     }
