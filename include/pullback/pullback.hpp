@@ -43,6 +43,7 @@
 #include <pullback/ops/softmax.hpp>
 #include <pullback/ops/statistics.hpp>
 #include <pullback/ops/swiglu_experts.hpp>
+#include <pullback/ops/transfer.hpp>
 #include <pullback/optim/adagrad.hpp>
 #include <pullback/optim/adam.hpp>
 #include <pullback/optim/clip.hpp>

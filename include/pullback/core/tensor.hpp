@@ -196,6 +196,9 @@ template <class X>
 concept RealOperand = AnyOperand<X> && Real<typename X::WorkType>;
 template <class X>
 concept IndexOperand = AnyOperand<X> && Integer<typename X::WorkType>;
+/// Indices that X's kernels can read: they are on its backend.
+template <class I, class X>
+concept IndexFor = IndexOperand<I> && std::same_as<typename I::BackendType, typename X::BackendType>;
 template <class X>
 concept TypedTensor = AnyOperand<X> && requires { typename X::ElementType; };
 

@@ -7,7 +7,7 @@ namespace pullback {
 
 /// The rows of `table` [V,H] that `ids` [...] name, as [...,H]. They are rounded to T if it is given, which is where
 /// mixed precision starts. The table's gradient adds up in its Work type.
-template <class T = void, TypedTensor X, IndexOperand I,
+template <class T = void, TypedTensor X, IndexFor<X> I,
           Real Output = std::conditional_t<std::is_void_v<T>, typename X::ElementType, T>>
   requires std::same_as<Work<Output>, typename X::WorkType>
 TensorLike<Output, X> embedding(const X& table, const I& ids) {

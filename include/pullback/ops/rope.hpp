@@ -109,7 +109,7 @@ inline void check_rope(const Shape& shape, const Rope& rope) {
 }  // namespace detail
 
 /// Rotates x [...,L,D], whose row l stands at positions[l] + offset: for packed sequences, which each start at 0.
-template <RealOperand X, IndexOperand I>
+template <RealOperand X, IndexFor<X> I>
 X rope(const X& x, const I& positions, const Rope& options = {}) {
   detail::check_rope(x.shape(), options);
   if (positions.shape() != Shape{x.shape()[-2]})
