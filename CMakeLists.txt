@@ -31,8 +31,11 @@ if(PULLBACK_MPI)
   target_link_libraries(pullback_distributed INTERFACE pullback::pullback MPI::MPI_CXX)
 endif()
 
+include(cmake/cuda.cmake)
+
 if(PULLBACK_DEVELOP)
   include(cmake/develop.cmake)
+  include(cmake/develop_cuda.cmake)
   add_subdirectory(examples)
   add_subdirectory(bench)
   enable_testing()

@@ -18,6 +18,7 @@ function(pullback_test_runs test program)
 endfunction()
 
 add_subdirectory(linking)
+add_subdirectory(cuda)
 
 add_executable(copy_file EXCLUDE_FROM_ALL reference/copy_file.cpp)
 target_link_libraries(copy_file PRIVATE pullback_develop)

@@ -1,0 +1,105 @@
+// The two ways to launch a kernel: a thread for each index, or a team of threads for each row.
+#pragma once
+
+#include <pullback/backend/cuda/device/runtime.hpp>
+
+namespace pullback::cuda {
+
+inline constexpr int warp_threads = 32, block_threads = 256;
+
+/// The threads that share a row: a warp or a block. All of them must make the same calls to `reduce`.
+struct Team {
+  int lane, size;
+
+  /// Combines one value from each thread, in a fixed order, and gives the result to all.
+  template <class W, class Combine>
+  __device__ W reduce(W value, const Combine& combine) const {
+    for (int distance = warp_threads / 2; distance > 0; distance /= 2)
+      value = combine(value, static_cast<W>(__shfl_xor_sync(~0U, value, distance)));
+    if (size == warp_threads) return value;
+    __shared__ W of_warp[block_threads / warp_threads];
+    __syncthreads();  // the last call's readers have finished
+    if (lane % warp_threads == 0) of_warp[lane / warp_threads] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < block_threads / warp_threads; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+  }
+};
+
+namespace launch_detail {
+
+template <class F>
+__global__ void __launch_bounds__(block_threads) each_index(Index count, const __grid_constant__ F f) {
+  const Index threads = Index{gridDim.x} * block_threads;
+  for (Index i = Index{blockIdx.x} * block_threads + threadIdx.x; i < count; i += threads) f(i);
+}
+
+template <class F>
+__global__ void __launch_bounds__(block_threads) each_row(Index rows, const __grid_constant__ F f) {
+  const Team team{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+  const Index teams = Index{gridDim.x} * blockDim.y;
+  for (Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += teams) f(row, team);
+}
+
+/// Every kernel loops over whatever its grid does not cover.
+inline unsigned grid_for(Index blocks) { return static_cast<unsigned>(std::min<Index>(blocks, 1 << 20)); }
+
+/// As much as fits in a kernel's 4 KB of arguments.
+struct Parcel {
+  std::array<std::byte, 4000> bytes;
+  std::byte* to;
+
+  __device__ void operator()(Index i) const { to[i] = bytes[to_size(i)]; }
+};
+
+}  // namespace launch_detail
+
+/// Queues `f(i)` for each i below `count`, in no order.
+template <class F>
+void for_each(Index count, const F& f) {
+  using namespace launch_detail;
+  if (count == 0) return;
+  each_index<<<grid_for(ceil_div(count, block_threads)), block_threads, 0, stream()>>>(count, f);
+  check(cudaGetLastError(), "a kernel's launch");
+}
+
+/// Queues `f(row, team)` for each row, on a team that suits rows of `width` elements.
+template <class F>
+void for_each_row(Index rows, Index width, const F& f) {
+  using namespace launch_detail;
+  if (rows == 0) return;
+  const unsigned team = width < quad * block_threads ? warp_threads : block_threads;
+  const dim3 block(team, block_threads / team);
+  each_row<<<grid_for(ceil_div(rows, block.y)), block, 0, stream()>>>(rows, f);
+  check(cudaGetLastError(), "a kernel's launch");
+}
+
+/// `host` may change as soon as this returns. A few bytes travel as kernel arguments, which waits for nothing and which
+/// a graph captures by value.
+inline void upload(const void* host, std::byte* to, std::size_t bytes) {
+  launch_detail::Parcel parcel{};
+  if (bytes > 8 * parcel.bytes.size() && !is_capturing()) {
+    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream()), "cudaMemcpyAsync");
+    check(cudaStreamSynchronize(stream()), "work on the device");  // pinned memory is read only when the copy runs
+    return;
+  }
+  for (std::size_t first = 0; first < bytes; first += parcel.bytes.size()) {
+    const std::size_t count = std::min(bytes - first, parcel.bytes.size());
+    std::memcpy(parcel.bytes.data(), static_cast<const std::byte*>(host) + first, count);
+    parcel.to = to + first;
+    for_each(static_cast<Index>(count), parcel);
+  }
+}
+
+/// Leaves a bad id for the next wait to throw, unless one is there already.
+__device__ inline void report(Fault* fault, const IdRule& rule, Index id, Index position) {
+  if (atomicCAS(&fault->state, Fault::None, Fault::BeingWritten) != Fault::None) return;
+  fault->rule = rule;
+  fault->id = id;
+  fault->position = position;
+  __threadfence_system();
+  atomicExch(&fault->state, Fault::Written);
+}
+
+}  // namespace pullback::cuda

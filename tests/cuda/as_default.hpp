@@ -1,0 +1,8 @@
+// Makes Cuda the default backend of whatever follows, so that a test written for the CPU runs on it unchanged. The
+// CPU's own kernels come first, and keep their name.
+#pragma once
+
+#include <cpu_kernels.hpp>  // the build lists all of backend/cpu/ there
+#include <pullback/backend/cuda/cuda.hpp>
+
+#define Cpu Cuda
