@@ -1,3 +1,9 @@
+pullback_on_devices(bench SOURCES cuda.cu)
+
+option(PULLBACK_CPU_BENCH "Build the CPU's benchmarks, which need Google Benchmark" ON)
+if(NOT PULLBACK_CPU_BENCH)
+  return()
+endif()
 pullback_need(benchmark)
 
 add_library(pullback_bench_support INTERFACE)

@@ -13,3 +13,7 @@ if(PULLBACK_MPI)
   target_link_libraries(train_lm PRIVATE pullback::distributed)
   target_compile_definitions(train_lm PRIVATE PULLBACK_MPI)
 endif()
+
+foreach(name IN ITEMS train_lm finetune)
+  pullback_on_devices(${name} SOURCES ${name}.cpp LIBRARIES CLI11::CLI11)
+endforeach()

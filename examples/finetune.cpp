@@ -3,6 +3,7 @@
 #include <examples/models/lfm2_moe.hpp>
 #include <examples/models/llama.hpp>
 #include <examples/support/command_line.hpp>
+#include <examples/support/device.hpp>
 
 int main(int argc, char** argv) {
   using support::at_least;
@@ -33,6 +34,7 @@ int main(int argc, char** argv) {
       ->check(CLI::IsMember({"f32", "bf16"}));
   app.add_option("--seed", flags.seed, "Sets the order of the sequences, and the adapters")->check(at_least(0));
   app.add_flag("--in-order", flags.in_order, "Takes the sequences as they come, without shuffling");
+  support::add_device_flag(app);
   app.add_option("--threads", flags.threads, "Threads; the results do not depend on it")->check(at_least(1));
   CLI::Option* out =
       app.add_option("--out", flags.out, "A folder for the tuned model and the losses")->type_name("DIR");
@@ -44,7 +46,7 @@ int main(int argc, char** argv) {
     pullback::set_num_threads(flags.threads);
     const auto config = models::Config::read(finetune::Path(flags.model) / "config.json");
     if (config.text("model_type") == models::Lfm2MoeOptions::model_type)
-      return finetune::Run<models::Lfm2Moe, pullback::Cpu>(flags, config).to_the_end();
-    return finetune::Run<models::Llama, pullback::Cpu>(flags, config).to_the_end();
+      return finetune::Run<models::Lfm2Moe, support::Device>(flags, config).to_the_end();
+    return finetune::Run<models::Llama, support::Device>(flags, config).to_the_end();
   });
 }

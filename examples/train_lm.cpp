@@ -1,5 +1,6 @@
 // Trains an LFM2-MoE language model on the bytes of a text. docs/training.md describes the flags and the files.
 #include <examples/support/command_line.hpp>
+#include <examples/support/device.hpp>
 #include <examples/train_lm/run.hpp>
 
 #ifdef PULLBACK_MPI
@@ -9,9 +10,9 @@
 namespace {
 
 /// Under a launcher, errors also get the rank's name.
-std::unique_ptr<train_lm::Ranks<pullback::Cpu>> join_ranks([[maybe_unused]] const train_lm::Flags& flags,
-                                                           [[maybe_unused]] CLI::App& app) {
-  if (!train_lm::is_launched()) return std::make_unique<train_lm::Ranks<pullback::Cpu>>();
+std::unique_ptr<train_lm::Ranks<support::Device>> join_ranks([[maybe_unused]] const train_lm::Flags& flags,
+                                                             [[maybe_unused]] CLI::App& app) {
+  if (!train_lm::is_launched()) return std::make_unique<train_lm::Ranks<support::Device>>();
 #ifdef PULLBACK_MPI
   auto ranks = std::make_unique<train_lm::MpiRanks>(flags.expert_parallel);
   app.name("train_lm, rank " + std::to_string(ranks->rank()));
@@ -40,6 +41,7 @@ int main(int argc, char** argv) {
       ->check(CLI::NonNegativeNumber.description(""));
   app.add_option("--dtype", recipe.dtype, "The activations' type; parameters stay float")
       ->check(CLI::IsMember({"f32", "bf16"}));
+  support::add_device_flag(app);
   app.add_option("--threads", flags.threads, "Threads; by default the cores that it may use")
       ->default_str("")
       ->check(at_least(1));
