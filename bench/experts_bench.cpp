@@ -37,7 +37,7 @@ void add_block(const std::string& name, Index experts, Index k, Index tokens, In
   };
   const auto prepare = [=]<class T>(T) {
     const auto weight = [](const pb::Shape& shape) {
-      const auto small = pb::normal(shape, rng(), 0, 0.02);
+      auto small = pb::normal(shape, rng(), 0, 0.02);
       small.set_requires_grad();
       return small;
     };

@@ -1,4 +1,5 @@
 // Random numbers. Frequencies are held to five standard errors.
+#include <numbers>
 #include <pullback/ops/creation.hpp>
 #include <pullback/ops/sampling.hpp>
 #include <tests/support/check_op.hpp>
@@ -58,7 +59,7 @@ TEST_CASE("uniform numbers stay within their bounds when they are rounded") {
 
 TEST_CASE("normal numbers follow the normal distribution, independently") {
   const auto x = pb::normal({2, draws}, rng(), 3, 2);
-  const double one = std::erf(1 / std::sqrt(2.0)) / 2, two = std::erf(std::sqrt(2.0)) / 2;
+  const double one = std::erf(1 / std::numbers::sqrt2) / 2, two = std::erf(std::numbers::sqrt2) / 2;
   check_frequencies(pb::clamp(pb::floor((x + 3) / 2), 0, 5), {0.5 - two, two - one, one, one, two - one, 0.5 - two});
   const auto z = pb::normal({2, draws}, rng());
   CHECK(near(pb::mean(pb::select(z, 0, 0) * pb::select(z, 0, 1)), {0}, 0.025));

@@ -28,7 +28,7 @@ class Repeatable {
 template <class F, class... Arguments>
 class RepeatableCall final : public Repeatable {
  public:
-  explicit RepeatableCall(const F& f, const Arguments&... arguments) : f_(f), arguments_(arguments...) {}
+  explicit RepeatableCall(F f, const Arguments&... arguments) : f_(std::move(f)), arguments_(arguments...) {}
 
   /// On copies, as a call may change the function's members and its arguments.
   void call() const override {
