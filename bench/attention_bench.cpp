@@ -27,8 +27,8 @@ template <pb::Real T>
 Run prepare(const Workload& w, Pass pass) {
   using X = pb::Tensor<T>;
   const auto make = [&](Index heads, Index length) {
-    const X x = w.is_length_major ? pb::transpose(leaf<T>({w.batch, length, heads, w.width}), 1, 2)
-                                  : leaf<T>({w.batch, heads, length, w.width});
+    X x = w.is_length_major ? pb::transpose(leaf<T>({w.batch, length, heads, w.width}), 1, 2)
+                            : leaf<T>({w.batch, heads, length, w.width});
     x.set_requires_grad();
     return x;
   };

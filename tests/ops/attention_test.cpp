@@ -147,7 +147,7 @@ TEST_CASE("an offset shared by all values does not swamp bfloat16 gradients") {
   const pb::Shape shape{1, 2, 40, 16};
   const std::vector<Argument> arguments{
       {coarse(random_values(shape))}, {coarse(random_values(shape))}, {coarse(random_values(shape, 30, 32))}, {}};
-  const Doubles dy = coarse(random_values(shape));
+  Doubles dy = coarse(random_values(shape));
   const Attend attend{{.causal = true}};
   const Subject op = subject_of<false, false, false, true>(attend);
   const Outcome expected = (pb::UseDefinitions(), run_in_double(op, arguments, [&](const pb::Shape&) { return dy; }));

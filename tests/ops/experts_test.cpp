@@ -76,7 +76,7 @@ TEST_CASE("expert_projection equals masked linear layers across every block boun
     };
     const std::vector<Argument> arguments{{x}, {w, true}, {b, true}};
     check_types(subject_of<false, true, true>(projection(ids)), arguments, dy,
-                run_in_double(reference, arguments, [&](const pb::Shape&) { return dy; }));
+                run_in_double(reference, arguments, [&](const pb::Shape&) { return pb::detach(dy); }));
   }
 }
 
