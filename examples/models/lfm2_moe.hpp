@@ -39,22 +39,25 @@ struct Lfm2MoeLayer {
   Lfm2MoeLayer(const Lfm2MoeOptions& o, Index index, pb::Rng& rng)
       : operator_norm(o.width, {.eps = o.norm_eps}), ffn_norm(o.width, {.eps = o.norm_eps}) {
     if (o.attends[pb::to_size(index)]) {
-      self_attn = {o.width,
-                   o.heads,
-                   rng,
-                   {.kv_heads = o.kv_heads,
-                    .head_width = o.head_width,
-                    .bias = false,
-                    .qk_norm_eps = o.norm_eps,
-                    .rope = o.rope,
-                    .attention = {.causal = true},
-                    .names = {.output = "out_proj", .query_norm = "q_layernorm", .key_norm = "k_layernorm"}}};
+      self_attn = {o.width, o.heads, rng,
+                   nn::MultiHeadAttentionOptions{
+                       .kv_heads = o.kv_heads,
+                       .head_width = o.head_width,
+                       .bias = false,
+                       .qk_norm_eps = o.norm_eps,
+                       .rope = o.rope,
+                       .attention = pb::Attention{.causal = true},
+                       .names = nn::AttentionNames{
+                           .output = "out_proj", .query_norm = "q_layernorm", .key_norm = "k_layernorm"}}};
     } else {
       conv = {o, rng};
     }
     if (index < o.dense_layers)
-      dense = {o.width, o.dense_hidden, rng, {.names = {.gate = "w1", .up = "w3", .down = "w2"}}};
-    else sparse = {o.width, o.expert_hidden, o.experts, rng, {.routing = o.routing, .expert_bias = o.expert_bias}};
+      dense = {o.width, o.dense_hidden, rng,
+               nn::SwiGluOptions{.names = nn::SwiGluNames{.gate = "w1", .up = "w3", .down = "w2"}}};
+    else
+      sparse = {o.width, o.expert_hidden, o.experts, rng,
+                nn::MoeOptions{.routing = o.routing, .expert_bias = o.expert_bias}};
   }
 
   void visit(auto&& member) {

@@ -45,7 +45,7 @@ struct Llama {
       : embed_tokens(o.vocabulary, o.width, rng, {.padding_idx = o.padding_token}), norm(o.width, {.eps = o.norm_eps}) {
     for (Index i = 0; i < o.layers; ++i) layers.emplace_back(o, rng);
     if (o.ties_embeddings) lm_head = nn::Linear(embed_tokens.weight);
-    else lm_head = {o.width, o.vocabulary, rng, {.bias = false}};
+    else lm_head = {o.width, o.vocabulary, rng, nn::LinearOptions{.bias = false}};
     initialise<B>(*this, o.initial_deviation, rng);
   }
 

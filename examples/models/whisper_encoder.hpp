@@ -61,7 +61,7 @@ struct WhisperEncoderLayer {
   nn::LayerNorm<float, B> self_attn_layer_norm, final_layer_norm;
 
   WhisperEncoderLayer(const WhisperEncoderOptions& o, pb::Rng& rng)
-      : self_attn(o.width, o.heads, rng, {.key_bias = false, .names = {.output = "out_proj"}}),
+      : self_attn(o.width, o.heads, rng, {.key_bias = false, .names = nn::AttentionNames{.output = "out_proj"}}),
         fc1(o.width, o.hidden, rng),
         fc2(o.hidden, o.width, rng),
         self_attn_layer_norm(o.width),

@@ -28,9 +28,10 @@ TEST_CASE("rope's scaling slows every pair, or only the slow ones") {
   const auto turned = [](double a, double b) {
     return std::vector{std::cos(a), std::cos(b), std::sin(a), std::sin(b)};
   };
-  CHECK(near(pb::rope(x, {.offset = 8, .scaling = {.factor = 4}}), turned(2, 0.02)));
-  CHECK(near(pb::rope(x, {.offset = 8, .scaling = {.factor = 4, .original_length = 100}}), turned(8, 0.02)));
-  CHECK_FAILS_WITH("scaling needs factor > 0", pb::rope(x, {.scaling = {.factor = 0}}));
+  CHECK(near(pb::rope(x, {.offset = 8, .scaling = pb::RopeScaling{.factor = 4}}), turned(2, 0.02)));
+  CHECK(near(pb::rope(x, {.offset = 8, .scaling = pb::RopeScaling{.factor = 4, .original_length = 100}}),
+             turned(8, 0.02)));
+  CHECK_FAILS_WITH("scaling needs factor > 0", pb::rope(x, {.scaling = pb::RopeScaling{.factor = 0}}));
 }
 
 TEST_CASE("rope takes the positions of packed sequences") {

@@ -27,7 +27,7 @@ class ReferenceCase {
   /// Checks the output and every gradient: in double against PyTorch, then in the other types against that.
   template <class F, bool... IsWeight>
   void check(const F& f, const Given<IsWeight>&... arguments) const {
-    check_subject(subject_of<IsWeight...>(f), {Argument{arguments.values, IsWeight}...});
+    check_subject(subject_of<IsWeight...>(f), std::vector<Argument>{Argument{arguments.values, IsWeight}...});
   }
 
   /// Checks an output and the gradients of the script's leaves, in their order, against PyTorch.

@@ -59,10 +59,10 @@ struct MultiHeadAttention {
     head_width = options.head_width.value_or(width / heads);
     if (head_width < 1) fail(name, "head_width must be positive, but is ", head_width);
     const Index inner = checked_size(name, {heads, head_width});
-    q_proj = {width, inner, rng, {.bias = options.bias}};
-    k_proj = {context, kv_heads * head_width, rng, {.bias = options.key_bias.value_or(options.bias)}};
-    v_proj = {context, kv_heads * head_width, rng, {.bias = options.bias}};
-    o_proj = {inner, width, rng, {.bias = options.output_bias.value_or(options.bias)}};
+    q_proj = {width, inner, rng, LinearOptions{.bias = options.bias}};
+    k_proj = {context, kv_heads * head_width, rng, LinearOptions{.bias = options.key_bias.value_or(options.bias)}};
+    v_proj = {context, kv_heads * head_width, rng, LinearOptions{.bias = options.bias}};
+    o_proj = {inner, width, rng, LinearOptions{.bias = options.output_bias.value_or(options.bias)}};
     if (options.qk_norm_eps)
       for (auto* norm : {&q_norm, &k_norm}) norm->emplace(head_width, RmsNormOptions{.eps = *options.qk_norm_eps});
   }
