@@ -32,8 +32,14 @@ struct StateWriter {
   template <StateValue V>
   void write(const std::string& name, const V& value) {
     if constexpr (std::same_as<V, std::string>) metadata[state_text_prefix + name] = value;
-    else if constexpr (StateNumber<V>) tensors.push_back({name, Tensor<StoredNumber<V>>::from({}, std::array{value})});
-    else tensors.push_back({name, Tensor<StoredNumber<typename V::value_type>>::from({std::ssize(value)}, value)});
+    else if constexpr (StateNumber<V>) write_numbers(name, {}, std::array{value});
+    else write_numbers(name, {std::ssize(value)}, value);
+  }
+
+  template <class Numbers>
+  void write_numbers(const std::string& name, const Shape& shape, const Numbers& numbers) {
+    using Stored = StoredNumber<typename Numbers::value_type>;
+    tensors.push_back({name, Tensor<Stored>::from(shape, std::vector<Stored>(numbers.begin(), numbers.end()))});
   }
 };
 
