@@ -75,7 +75,8 @@ class Dims {
 
   friend bool operator==(const Dims& a, const Dims& b) {
     bool equal = a.count_ == b.count_;
-    for (int i = 0; equal && i < a.count_; ++i) equal = a[i] == b[i];
+    // The fixed bound shows GCC that nothing is read past the array.
+    for (int i = 0; equal && i < max_rank && i < a.count_; ++i) equal = a[i] == b[i];
     return equal;
   }
 
