@@ -27,12 +27,14 @@ struct Standardized {
 
 template <class Op, class X>
 Standardized<X> standardize(const Op& op, const X& x) {
-  X centered = x, row_mean;
+  X centered, row_mean;
   if constexpr (Op::centers) {
     // A second mean takes out the rounding error of the first, which a large rstd would magnify.
     const X rough = mean(detach(x), -1, keep_dims), shifted = x - rough, error = mean(shifted, -1, keep_dims);
     centered = shifted - error;
     row_mean = rough + error;
+  } else {
+    centered = x;
   }
   // Measured in units of the largest element, no square overflows. The result does not depend on the unit.
   const X floor = lift<X>(std::sqrt(op.eps));
