@@ -38,6 +38,18 @@ TEST_CASE("matmul equals a sum of products across every block boundary") {
   }
 }
 
+TEST_CASE("large products are right however each pass through the depth reads its factors") {
+  // In the first two, the last pass is short enough to read b in place, after the others have packed it.
+  std::vector<std::array<pb::Index, 3>> shapes{{32, 6208, 256}, {64, 8100, 576}};
+  for (int i = 0; i < 12; ++i) shapes.push_back({between(1, 200), between(1000, 7000), 16 * between(1, 30)});
+  for (const auto& [m, k, n] : shapes) {
+    INFO(m, " x ", k, " x ", n);
+    const auto a = pb::uniform({m, k}, rng(), -1, 1), b = pb::uniform({k, n}, rng(), -1, 1);
+    const auto v = pb::uniform({n}, rng(), -1, 1);  // (a b) v = a (b v), which takes sums alone
+    CHECK(close(pb::sum(pb::matmul(a, b) * v, 1), pb::sum(a * pb::sum(b * v, 1), 1), 1e-5));
+  }
+}
+
 TEST_CASE("grouped_linear equals each row times its own matrix") {
   const auto ids = pb::Tensor<std::int32_t>::from({7}, {3, 0, 3, 1, 0, 3, 3});
   const pb::RowGroups groups(ids, 4);

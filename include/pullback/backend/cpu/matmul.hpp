@@ -139,6 +139,7 @@ void multiply_block(const Gemm& g, const Gemm& next, E* right, bool prefetches) 
     if (reads_b_in_place<E>(now, prefetches)) {
       term.b = reinterpret_cast<const E*>(now.b.data);
       p.b_step = now.b.row_stride;
+      p.b_strip = strip_cols<E>;  // an earlier, deeper pass may have packed its b
     } else {
       term.b = right;
       pack_strips(now.b, right, p);
