@@ -28,10 +28,10 @@ inline int run_program(CLI::App& app, int argc, char** argv, const std::function
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    std::cerr << app.get_name() << ": " << error.what() << " (see --help)\n";
+    std::cerr << app.get_name() + ": " + error.what() + " (see --help)\n";
     return 2;
   } catch (const std::exception& error) {
-    std::cerr << app.get_name() << ": " << error.what() << '\n';
+    std::cerr << app.get_name() + ": " + error.what() + '\n';  // in one write, so other ranks cannot cut into it
     return 1;
   }
 }
