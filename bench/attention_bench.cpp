@@ -47,7 +47,15 @@ void add_row(const std::string& name, const Workload& w, Pass pass = Pass::Both)
   const std::string family = pass == Pass::Both      ? "attention/"
                              : pass == Pass::Forward ? "attention_forward/"
                                                      : "attention_tangent/";
-  add_both_types(family + name, [=]<class T>(T) { return prepare<T>(w, pass); }, w.flops(pass));
+  const std::string label = describe({{"batch", w.batch},
+                                      {"heads", w.heads},
+                                      {"kv_heads", w.kv_heads},
+                                      {"queries", w.queries},
+                                      {"keys", w.keys},
+                                      {"width", w.width},
+                                      {"causal", w.op.causal},
+                                      {"window", w.op.window}});
+  add_both_types(family + name, [=]<class T>(T) { return prepare<T>(w, pass); }, w.flops(pass), label);
 }
 
 /// What forward and backward add to the pool's peak, their results included.

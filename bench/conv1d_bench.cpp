@@ -27,8 +27,17 @@ void add_row(const std::string& name, const Sizes& s, const Op& op, Order order 
     return forward_and_backward(convolve, leaf<T>(x), leaf<T>(weight), leaf<T>({s.out}));
   };
   const Index positions = is_transposed ? s.length : op.check({s.batch, s.in, s.length}, weight, {}).output_shape[2];
+  const std::string label = describe({{"batch", s.batch},
+                                      {"inputs", s.in},
+                                      {"outputs", s.out},
+                                      {"length", s.length},
+                                      {"kernel", s.kernel},
+                                      {"stride", op.stride},
+                                      {"padding", op.padding.left},
+                                      {"dilation", op.dilation},
+                                      {"groups", op.groups}});
   add_both_types(std::string(Op::name) + "/" + name, prepare,
-                 6.0 * static_cast<double>(s.batch * positions * weight.product()));
+                 6.0 * static_cast<double>(s.batch * positions * weight.product()), label);
 }
 
 const Rows rows([] {

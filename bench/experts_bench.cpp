@@ -21,7 +21,8 @@ void add_projection(const std::string& name, Index experts, Index rows, Index in
     const auto project = [ids = skewed_ids(rows, experts)](auto x, auto w) { return pb::expert_projection(x, ids, w); };
     return forward_and_backward(project, leaf<T>({rows, in}), leaf<T>({experts, out, in}));
   };
-  add_both_types("expert_projection/" + name, prepare, 6.0 * static_cast<double>(rows * in * out));
+  add_both_types("expert_projection/" + name, prepare, 6.0 * static_cast<double>(rows * in * out),
+                 describe({{"experts", experts}, {"rows", rows}, {"inputs", in}, {"outputs", out}}));
 }
 
 pb::RouteOptions lfm2_routing(Index k) {

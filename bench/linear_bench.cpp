@@ -7,7 +7,8 @@ void add_row(const std::string& name, Index rows, Index in, Index out) {
     return forward_and_backward([](auto x, auto w) { return pb::linear(x, w); }, leaf<T>({rows, in}),
                                 leaf<T>({out, in}));
   };
-  add_both_types("linear/" + name, prepare, 6.0 * static_cast<double>(rows * in * out));
+  add_both_types("linear/" + name, prepare, 6.0 * static_cast<double>(rows * in * out),
+                 describe({{"rows", rows}, {"inputs", in}, {"outputs", out}}));
 }
 
 const Rows rows([] {

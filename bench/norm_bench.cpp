@@ -4,14 +4,17 @@
 namespace bench::norm {
 
 void add_rows(const std::string& name, const pb::Shape& shape) {
-  add_both_types("rms_norm/" + name, [=]<class T>(T) {
+  const std::string label = describe({{"rows", shape.product() / shape[-1]}, {"width", shape[-1]}});
+  const auto rms_norm = [=]<class T>(T) {
     return forward_and_backward([](auto x, auto w) { return pb::rms_norm(x, w, {.eps = 1e-5}); }, leaf<T>(shape),
                                 leaf<T>({shape[-1]}));
-  });
-  add_both_types("layer_norm/" + name, [=]<class T>(T) {
+  };
+  const auto layer_norm = [=]<class T>(T) {
     return forward_and_backward([](auto x, auto w, auto b) { return pb::layer_norm(x, w, b); }, leaf<T>(shape),
                                 leaf<T>({shape[-1]}), leaf<T>({shape[-1]}));
-  });
+  };
+  add_both_types("rms_norm/" + name, rms_norm, 0, label);
+  add_both_types("layer_norm/" + name, layer_norm, 0, label);
 }
 
 const Rows rows([] {

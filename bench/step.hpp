@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bench/support.hpp>
+#include <examples/models/config.hpp>
 #include <pullback/pullback.hpp>
 
 namespace bench {
@@ -23,6 +24,16 @@ Run language_step(const Model& model, Index vocabulary, Index batch, Index lengt
   return training_step(model, [=](const Model& m) {
     return pb::cross_entropy(m.template logits<Activation>(tokens), pb::pad(pb::slice(tokens, 1, 1), 1, 0, 1, -100));
   });
+}
+
+/// Registers the steps of the model that `config` describes, which is a path from the project's root.
+template <class Model>
+void add_language_model(const std::string& name, const std::string& config, Index batch, Index length) {
+  const auto prepare = [=]<class T>(T) {
+    const typename Model::Options options(models::Config::read(PULLBACK_SOURCE_DIR "/" + config));
+    return language_step<T>(Model(options, rng()), options.vocabulary, batch, length);
+  };
+  add_both_types(name, prepare, 0, describe({{"batch", batch}, {"length", length}}) + " config=" + config);
 }
 
 }  // namespace bench

@@ -34,20 +34,31 @@ Run regression_step(const Model& model, const pb::Shape& input) {
   });
 }
 
-const Rows rows([] {
-  add_both_types("step/mlp", []<class T>(T) {
-    return regression_step<T>(Mlp{{{16, 64, rng()}, {64, 64, rng()}, {64, 4, rng()}}}, {32, 16});
-  });
-  add_both_types("step/tcn", []<class T>(T) {
+void add_mlp(Index batch, Index in, Index hidden, Index out) {
+  const auto prepare = [=]<class T>(T) {
+    return regression_step<T>(Mlp{{{in, hidden, rng()}, {hidden, hidden, rng()}, {hidden, out, rng()}}}, {batch, in});
+  };
+  add_both_types("step/mlp", prepare, 0,
+                 describe({{"batch", batch}, {"inputs", in}, {"hidden", hidden}, {"outputs", out}}));
+}
+
+void add_tcn(Index batch, Index channels, Index length, Index kernel, Index layers) {
+  const auto prepare = [=]<class T>(T) {
     Tcn model;
-    for (int i = 0; i < 6; ++i)
-      model.layers.push_back({32, 32, 3, rng(), {.padding = pb::Padding::causal, .dilation = 1 << i}});
-    return regression_step<T>(model, {16, 32, 512});
-  });
-  add_both_types("step/hybrid", []<class T>(T) {
-    const models::Lfm2MoeOptions options(models::Config::read(PULLBACK_SOURCE_DIR "/examples/models/hybrid.json"));
-    return language_step<T>(models::Lfm2Moe(options, rng()), options.vocabulary, 8, 128);
-  });
+    for (Index i = 0; i < layers; ++i)
+      model.layers.push_back(
+          {channels, channels, kernel, rng(), {.padding = pb::Padding::causal, .dilation = Index{1} << i}});
+    return regression_step<T>(model, {batch, channels, length});
+  };
+  add_both_types(
+      "step/tcn", prepare, 0,
+      describe({{"batch", batch}, {"channels", channels}, {"length", length}, {"kernel", kernel}, {"layers", layers}}));
+}
+
+const Rows rows([] {
+  add_mlp(32, 16, 64, 4);
+  add_tcn(16, 32, 512, 3, 6);
+  add_language_model<models::Lfm2Moe<>>("step/hybrid", "examples/models/hybrid.json", 8, 128);
 });
 
 }  // namespace bench::step

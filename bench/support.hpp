@@ -16,8 +16,16 @@ using pb::Index;
 /// One iteration of a benchmark, with the data that it needs captured.
 using Run = std::function<void()>;
 
+/// A row's label, as in "rows=32 width=64". bench/compare builds PyTorch's side of the row from it.
+inline std::string describe(std::initializer_list<std::pair<std::string, Index>> sizes) {
+  std::string label;
+  for (const auto& [name, size] : sizes) label += (label.empty() ? "" : " ") + name + "=" + std::to_string(size);
+  return label;
+}
+
 /// Registers `name`. `prepare` runs untimed, and only if the row is chosen. `flops` is per iteration, if known.
-inline void add(const std::string& name, const std::function<Run()>& prepare, double flops = 0) {
+inline void add(const std::string& name, const std::function<Run()>& prepare, double flops = 0,
+                const std::string& label = "") {
   const auto time = [=](benchmark::State& state) {
     {
       const Run run = prepare();
@@ -25,6 +33,7 @@ inline void add(const std::string& name, const std::function<Run()>& prepare, do
       for ([[maybe_unused]] auto iteration : state) run();
     }
     pb::release_memory();
+    state.SetLabel(label);
     if (flops > 0) state.counters["FLOP/s"] = {flops, benchmark::Counter::kIsIterationInvariantRate};
   };
   benchmark::RegisterBenchmark(name.c_str(), time)->UseRealTime()->Unit(benchmark::kMillisecond);
@@ -32,9 +41,9 @@ inline void add(const std::string& name, const std::function<Run()>& prepare, do
 
 /// Registers `name`/f32 and `name`/bf16, prepared by `prepare(T{})`.
 template <class Prepare>
-void add_both_types(const std::string& name, const Prepare& prepare, double flops = 0) {
-  add(name + "/f32", [=] { return prepare(float{}); }, flops);
-  add(name + "/bf16", [=] { return prepare(pb::bfloat16{}); }, flops);
+void add_both_types(const std::string& name, const Prepare& prepare, double flops = 0, const std::string& label = "") {
+  add(name + "/f32", [=] { return prepare(float{}); }, flops, label);
+  add(name + "/bf16", [=] { return prepare(pb::bfloat16{}); }, flops, label);
 }
 
 inline pb::Rng& rng() {
