@@ -1,5 +1,5 @@
 #include <bench/support.hpp>
-#include <pullback/ops/norm.hpp>
+#include <pullback/nn/batch_norm.hpp>
 
 namespace bench::norm {
 
@@ -17,6 +17,14 @@ void add_rows(const std::string& name, const pb::Shape& shape) {
   add_both_types("layer_norm/" + name, layer_norm, 0, label);
 }
 
+/// With float parameters, on [batch,channels,...].
+void add_channel_rows(const std::string& name, const pb::Shape& shape) {
+  add_both_types("group_norm/" + name,
+                 [=]<class T>(T) { return forward_and_backward(pb::nn::GroupNorm<>(8, shape[1]), leaf<T>(shape)); });
+  add_both_types("batch_norm/" + name,
+                 [=]<class T>(T) { return forward_and_backward(pb::nn::BatchNorm<>(shape[1]), leaf<T>(shape)); });
+}
+
 const Rows rows([] {
   add_rows("small", {64, 256});
   add_rows("medium", {1024, 576});
@@ -25,6 +33,10 @@ const Rows rows([] {
   add_rows("heads", {8, 128, 4, 32});
   add_rows("prime", {1021, 509});
   add_rows("one_row", {1, 4096});
+  add_channel_rows("small", {8, 16, 50});
+  add_channel_rows("medium", {16, 64, 500});
+  add_channel_rows("large", {16, 256, 2000});
+  add_channel_rows("features", {1024, 512});
 });
 
 }  // namespace bench::norm

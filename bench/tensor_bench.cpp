@@ -1,37 +1,23 @@
-// The general tensor ops, on a matrix that fits in the first cache, one that fits in the last, and one that does not.
-#include <bench/support.hpp>
+// The general tensor ops, without a tape.
+#include <bench/matrices.hpp>
 #include <pullback/ops/activations.hpp>
-#include <pullback/ops/sampling.hpp>
 
 namespace bench::tensor {
 
-using pb::Tensor;
+using namespace matrices;
 
 template <class T>
-struct Data {
-  Tensor<T> x, y;                    // [rows, cols]
-  Tensor<T> across;                  // [rows, cols], transposed in memory
-  Tensor<T> row, column;             // [cols], [rows, 1]
-  Tensor<std::int32_t> ids, places;  // [rows] of rows, [rows, cols] of columns
-
-  Data(Index rows, Index cols)
-      : x(leaf<T>({rows, cols})),
-        y(leaf<T>({rows, cols})),
-        across(pb::transpose(leaf<T>({cols, rows}))),
-        row(leaf<T>({cols})),
-        column(leaf<T>({rows, 1})),
-        ids(pb::randint({rows}, rng(), 0, rows)),
-        places(pb::randint({rows, cols}, rng(), 0, cols)) {}
-};
+void add_sizes(const std::string& name, void (*op)(const Data<T>&)) {
+  for (const Size& size : sizes)
+    add(row_name<T>("tensor", name, size), [=]() -> Run { return [op, data = Data<T>(size)] { op(data); }; });
+}
 
 /// Adds the rows tensor/NAME/SIZE/TYPE, which time `op(data)`.
 template <class Op>
-void add_op(const std::string& name, Op op) {
-  for (const auto& [size, rows, cols] : {std::tuple{"small", 16, 64}, {"medium", 256, 500}, {"large", 4000, 1024}}) {
-    add_both_types("tensor/" + name + "/" + size, [op, rows = rows, cols = cols]<class T>(T) -> Run {
-      return [op, data = Data<T>(rows, cols)] { benchmark::DoNotOptimize(op(data)); };
-    });
-  }
+void add_op(const std::string& name, Op /*op*/) {
+  const auto run = [](const auto& data) { benchmark::DoNotOptimize(Op{}(data)); };
+  add_sizes<float>(name, run);
+  add_sizes<pb::bfloat16>(name, run);
 }
 
 const Rows rows([] {
@@ -49,10 +35,6 @@ const Rows rows([] {
   add_op("tanh", [](auto& d) { return pb::tanh(d.x); });
   add_op("pow", [](auto& d) { return pb::pow(d.x, d.y); });
   add_op("gelu", [](auto& d) { return pb::gelu(d.x); });
-  add_op("gelu_backward", [](auto& d) {
-    pb::Tape tape;
-    return tape.backward(pb::gelu(d.x), pb::detach(d.y));
-  });
   add_op("sum", [](auto& d) { return pb::sum(d.x); });
   add_op("sum_rows", [](auto& d) { return pb::sum(d.x, 1); });
   add_op("sum_columns", [](auto& d) { return pb::sum(d.x, 0); });
