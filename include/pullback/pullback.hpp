@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
+#include <pullback/backend/cpu/build_info.hpp>
 #include <pullback/nn/attention.hpp>
 #include <pullback/nn/batch_norm.hpp>
 #include <pullback/nn/batcher.hpp>

@@ -1,18 +1,12 @@
 # The host's side of these tests is small, so it is not optimised. Kernels always are.
 add_library(device_test_flags INTERFACE)
 target_link_libraries(device_test_flags INTERFACE doctest::doctest)
-target_include_directories(device_test_flags INTERFACE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(device_test_flags INTERFACE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_compile_options(device_test_flags INTERFACE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O1>)
 
 pullback_on_devices(backend_test SOURCES backend.cu ../support/check.cpp main.cu LIBRARIES device_test_flags)
 
 # The op tests, unchanged, with Cuda as their default backend: NAME_test_cuda and NAME_test_simulated.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/pullback/backend/cpu/*.hpp)
-list(TRANSFORM kernels REPLACE "(.+)" "#include <\\1>\n")
-string(JOIN "" kernels ${kernels})
-file(CONFIGURE OUTPUT cpu_kernels.hpp CONTENT "${kernels}" @ONLY)
-
 set(as_default FIRST tests/cuda/as_default.hpp LIBRARIES device_test_flags)
 pullback_on_devices(op_support OBJECT ${as_default} SOURCES main.cu ../support/by_loops.cpp ../support/check.cpp
                     ../support/check_op.cpp ../support/reference.cpp)

@@ -2,7 +2,8 @@
 // CPU's own kernels come first, and keep their name.
 #pragma once
 
-#include <cpu_kernels.hpp>  // the build lists all of backend/cpu/ there
+#include <pullback/backend/cpu/build_info.hpp>
+#include <pullback/backend/cpu/cpu.hpp>
 #include <pullback/backend/cuda/cuda.hpp>
 
 #define Cpu Cuda

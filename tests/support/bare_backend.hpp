@@ -3,6 +3,8 @@
 
 #include <pullback/backend/cpu/backend.hpp>
 
+static_assert(pullback::Backend<pullback::Cpu>);
+
 namespace testing {
 struct Bare {};
 }  // namespace testing

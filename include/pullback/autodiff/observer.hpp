@@ -37,7 +37,7 @@ struct ThreadObservers {
 PULLBACK_SHARED inline constinit thread_local ThreadObservers thread_observers;
 
 /// Sees the ops of its thread for as long as it lives, but not the ops that those are made of.
-class PULLBACK_SHARED Observer {
+class PULLBACK_VISIBLE Observer {
  public:
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;

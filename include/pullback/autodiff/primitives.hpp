@@ -14,4 +14,4 @@
 #include <pullback/autodiff/primitives/reduce.hpp>
 #include <pullback/autodiff/primitives/sort.hpp>
 #include <pullback/autodiff/primitives/views.hpp>
-#include <pullback/backend/cpu/backend.hpp>
+#include <pullback/backend/cpu/cpu.hpp>

@@ -16,7 +16,8 @@ template <class B>
 struct BackendTraits;
 
 /// A backend accelerates an op by specialising this for the op's plan: the plain description of one call, which
-/// backend/plans/ declares. The specialisation has static `forward` and `backward` templates over views.
+/// backend/plans/ declares. The specialisation has a static `forward<W>`, `backward<W>` and `tangent<W>`, as far as the
+/// plan has a `Forward`, `Backward` and `Tangent` to give their types.
 template <class Plan, class B>
 struct Fused;
 

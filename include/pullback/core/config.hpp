@@ -17,8 +17,13 @@
 #define PULLBACK_HOST_DEVICE
 #endif
 
-// One copy per process, even among shared libraries built with -fvisibility=hidden.
-#define PULLBACK_SHARED __attribute__((visibility("default")))
+// A class that is the same class in shared libraries built with -fvisibility=hidden.
+#define PULLBACK_VISIBLE __attribute__((visibility("default")))
+// State with one copy per process, even among those. The tag marks its symbol for cmake/compiled.cmake.
+#define PULLBACK_SHARED PULLBACK_VISIBLE __attribute__((abi_tag("shared")))
+
+#define PULLBACK_QUOTE(text) #text
+#define PULLBACK_TEXT_OF(macro) PULLBACK_QUOTE(macro)
 
 #define PULLBACK_INLINE inline __attribute__((always_inline))
 #define PULLBACK_NOINLINE __attribute__((noinline))

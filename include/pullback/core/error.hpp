@@ -11,7 +11,7 @@
 
 namespace pullback {
 
-class PULLBACK_SHARED Error : public std::runtime_error {
+class PULLBACK_VISIBLE Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

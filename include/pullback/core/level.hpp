@@ -21,7 +21,7 @@ PULLBACK_SHARED inline constinit Level* process_levels = nullptr;
 PULLBACK_SHARED inline constinit std::uint64_t levels_opened = 0;
 
 /// Open from construction until `close` or destruction, which need not come in the reverse order of opening.
-class PULLBACK_SHARED Level {
+class PULLBACK_VISIBLE Level {
  public:
   enum class Mode : std::uint8_t { Forward, Reverse };
 

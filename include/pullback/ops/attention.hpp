@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cfloat>
-#include <pullback/backend/cpu/attention.hpp>
+#include <pullback/backend/plans/attention.hpp>
 #include <pullback/ops/attention/definition.hpp>
 #include <pullback/ops/attention/options.hpp>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/backend/cpu/conv1d.hpp>
+#include <pullback/backend/plans/conv1d.hpp>
 
 namespace pullback {
 

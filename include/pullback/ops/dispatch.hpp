@@ -1,7 +1,7 @@
 // Sending tokens to their experts, and adding the experts' outputs together again. No token is dropped.
 #pragma once
 
-#include <pullback/backend/cpu/combine.hpp>
+#include <pullback/backend/plans/experts.hpp>
 #include <pullback/ops/routing.hpp>
 
 namespace pullback {

@@ -1,7 +1,7 @@
 // Attention over an edge list: graph attention, and any sparse pattern, at a cost proportional to the edges.
 #pragma once
 
-#include <pullback/backend/cpu/edge_attention.hpp>
+#include <pullback/backend/plans/edge_attention.hpp>
 #include <pullback/ops/edges.hpp>
 
 namespace pullback {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/backend/cpu/experts.hpp>
+#include <pullback/backend/plans/experts.hpp>
 
 namespace pullback {
 

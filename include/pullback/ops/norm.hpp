@@ -3,7 +3,7 @@
 
 #include <cmath>
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/backend/cpu/norm.hpp>
+#include <pullback/backend/plans/norm.hpp>
 
 namespace pullback {
 

@@ -4,7 +4,7 @@
 #include <numbers>
 #include <numeric>
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/backend/cpu/rope.hpp>
+#include <pullback/backend/plans/rope.hpp>
 
 namespace pullback {
 

@@ -3,7 +3,7 @@
 
 #include <limits>
 #include <pullback/autodiff/primitives.hpp>
-#include <pullback/backend/cpu/softmax.hpp>
+#include <pullback/backend/plans/softmax.hpp>
 
 namespace pullback {
 namespace detail {

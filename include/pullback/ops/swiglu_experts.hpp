@@ -1,7 +1,7 @@
 // A whole block of SwiGLU experts: dispatch, three projections and combine, with the rows sorted once.
 #pragma once
 
-#include <pullback/backend/cpu/experts.hpp>
+#include <pullback/backend/plans/experts.hpp>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/dispatch.hpp>
 

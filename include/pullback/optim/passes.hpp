@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cmath>
-#include <pullback/backend/cpu/update.hpp>
+#include <pullback/backend/plans/update.hpp>
 #include <pullback/nn/parameters.hpp>
 
 namespace pullback::detail {

@@ -15,7 +15,6 @@ struct Fused<AttentionPlan, Cpu> {
     run<W>(in, [&]<class E>(E) { cpu::attention::forward<E>({plan, in, mask, out}); });
   }
 
-  /// Fills the gradients that are present. That of the bias is row-major W, and arrives zeroed.
   template <Wide W>
   static void backward(const AttentionPlan& plan, const AttentionOperands& in, View mask, const AttentionResults& out,
                        View dy, const AttentionOperands& to) {

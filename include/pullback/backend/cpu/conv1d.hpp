@@ -69,17 +69,10 @@ void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, Vie
 
 template <>
 struct Fused<Conv1dPlan, Cpu> {
-  /// `bias` may be absent.
   template <Wide W>
-  static void forward(const Conv1dPlan& plan, View x, View weight, View bias, View y) {
-    cpu::conv::forward<W>(plan, x, weight, bias, y);
-  }
-
-  /// Any gradient may be absent. Those of the weight and the bias are row-major, and hold W.
+  static constexpr auto forward = cpu::conv::forward<W>;
   template <Wide W>
-  static void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, View dweight, View dbias) {
-    cpu::conv::backward<W>(plan, x, weight, dy, dx, dweight, dbias);
-  }
+  static constexpr auto backward = cpu::conv::backward<W>;
 };
 
 }  // namespace pullback

@@ -1,41 +1,13 @@
-// Elementwise functors. A functor compiles to one short loop over dense rows; strides, other types and threads are
-// handled once for all of them.
+// Runs any functor's loop over whole tensors. Strides, other types and threads are handled here, once for all.
 #pragma once
 
-#include <pullback/backend/cpu/simd_maths.hpp>
+#include <pullback/backend/cpu/functor_loop.hpp>
 #include <pullback/backend/cpu/tiles.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
 namespace elementwise_detail {
 
-inline constexpr std::size_t max_operands = 24;
-
-/// How the loop reaches an operand. It branches on this, which costs less than a second pass or a second copy of the
-/// code.
-enum class Access : std::uint8_t {
-  Plain,
-  Repeated,  // one W for the whole row
-  BFloat16
-};
-
-/// Rows of each operand, the outputs first. An absent output is null.
-template <class W>
-struct Block {
-  Index rows, cols;
-  std::array<W*, max_operands> data;
-  std::array<Index, max_operands> row_strides;  // in bytes
-  std::array<Access, max_operands> access{};
-
-  W* row(std::size_t operand, Index i) const {
-    return reinterpret_cast<W*>(reinterpret_cast<std::byte*>(data[operand]) + i * row_strides[operand]);
-  }
-
-  void set(std::size_t operand, const Matrix& rows_of, Access how) {
-    data[operand] = reinterpret_cast<W*>(rows_of.data);
-    row_strides[operand] = rows_of.row_stride * size_of(rows_of.type);
-    access[operand] = how;
-  }
-};
+using Views = std::span<const View>;
 
 /// How to reach dense rows of `type` in place, if that can be done.
 template <class W>
@@ -43,69 +15,6 @@ std::optional<Access> dense_access(DType type) {
   if (type == dtype_of<W>) return Access::Plain;
   if (type == DType::BFloat16 && std::same_as<W, float>) return Access::BFloat16;
   return std::nullopt;
-}
-
-template <class W>
-PULLBACK_INLINE auto read(const W* row, Access access, Index j, Index left) {
-  if constexpr (Wide<W>) {
-    if (access == Access::Plain) return load(row + j, left);
-    if constexpr (std::same_as<W, float>) {
-      if (access == Access::BFloat16) return load(reinterpret_cast<const bfloat16*>(row) + j, left);
-    }
-    return Pack<W>(*row);
-  } else {
-    return row[j];
-  }
-}
-
-template <class W, class Value>
-PULLBACK_INLINE void write(W* row, Access access, Index j, Index left, Value value) {
-  if constexpr (std::same_as<W, float>) {
-    if (access == Access::BFloat16) return store(reinterpret_cast<bfloat16*>(row) + j, value, left);
-  }
-  if constexpr (Wide<W>) store(row + j, value, left);
-  else row[j] = value;
-}
-
-using Views = std::span<const View>;
-
-template <class W>
-using BlockFunction = void (*)(const void* functor, const Block<W>&);
-
-/// What a functor gave for one output, as a number: a comparison counts as 1 or 0.
-template <class W, class Result>
-PULLBACK_INLINE auto as_number(const Result& result) {
-  if constexpr (!Wide<W>) return static_cast<W>(result);
-  else if constexpr (std::same_as<Result, Mask<W>>) return select(result, 1, 0);
-  else return Pack<W>(result);
-}
-
-template <class W, class F, std::size_t... In, std::size_t... Out>
-PULLBACK_INLINE void run_block(const F f, const Block<W>& block, std::index_sequence<In...> /*inputs*/,
-                               std::index_sequence<Out...> /*outputs*/) {
-  constexpr std::size_t outputs = sizeof...(Out);
-  const Index cols = block.cols;
-  const std::array<Access, outputs + sizeof...(In)> access{block.access[Out]..., block.access[outputs + In]...};
-  for (Index i = 0; i < block.rows; ++i) {
-    const std::array<W*, outputs> to{block.row(Out, i)...};
-    const std::array<const W*, sizeof...(In)> from{block.row(outputs + In, i)...};
-    for (Index j = 0; j < cols; j += Wide<W> ? lanes<W> : 1) {
-      const auto put = [&](W* row, Access how, const auto& result) {
-        if (outputs == 1 || row != nullptr) write(row, how, j, cols - j, as_number<W>(result));
-      };
-      const auto results = f(read(from[In], access[outputs + In], j, cols - j)...);
-      if constexpr (requires { results[0]; }) (put(to[Out], access[Out], results[Out]), ...);
-      else put(to[0], access[0], results);
-    }
-  }
-}
-
-template <class W, class F, std::size_t Inputs, std::size_t Outputs>
-PULLBACK_FLATTEN void block_function(const void* functor, const Block<W>& block) {
-#ifndef __CUDA_ARCH__  // nvcc's pass for the device refuses a pack in any functor that the device could run
-  run_block(*static_cast<const F*>(functor), block, std::make_index_sequence<Inputs>{},
-            std::make_index_sequence<Outputs>{});
-#endif
 }
 
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.
@@ -116,11 +25,11 @@ inline constexpr Index flat_chunk = 8192;
 
 /// For `operands` that are all dense arrays of one size, or single numbers, which `whole` holds as one row.
 template <class W>
-PULLBACK_NOINLINE void run_flat(BlockFunction<W> function, const void* functor, const Block<W>& whole,
+PULLBACK_NOINLINE void run_flat(FunctorLoop<W> function, const void* functor, const OperandRows<W>& whole,
                                 std::size_t operands) {
   const Chunks chunks = Chunks::balanced(whole.cols, flat_chunk, 64);
   Crew(chunks.count(), whole.cols * static_cast<Index>(operands) * operand_cost / 16).run([&](Index chunk, int) {
-    Block<W> block;
+    OperandRows<W> block;
     block.rows = 1;
     block.cols = chunks.size(chunk);
     block.access = whole.access;
@@ -133,7 +42,7 @@ PULLBACK_NOINLINE void run_flat(BlockFunction<W> function, const void* functor, 
 }
 
 template <class W>
-PULLBACK_NOINLINE void run_tiled(BlockFunction<W> function, const void* functor, Views inputs, Views results) {
+PULLBACK_NOINLINE void run_tiled(FunctorLoop<W> function, const void* functor, Views inputs, Views results) {
   const std::size_t outputs = results.size(), operands = outputs + inputs.size();
   std::array<View, max_operands> present;
   std::array<std::size_t, max_operands> place{};
@@ -155,7 +64,7 @@ PULLBACK_NOINLINE void run_tiled(BlockFunction<W> function, const void* functor,
     const auto buffer = [&](std::size_t i) {
       return Matrix::of(buffers[worker] + room * static_cast<Index>(i), at.rows, at.cols, at.cols);
     };
-    Block<W> block;
+    OperandRows<W> block;
     block.rows = flattens ? 1 : at.rows;
     block.cols = flattens ? at.rows * at.cols : at.cols;
     std::fill_n(block.data.begin(), outputs, nullptr);
@@ -174,7 +83,9 @@ PULLBACK_NOINLINE void run_tiled(BlockFunction<W> function, const void* functor,
         if (is_input) copy(source, staged);
         source = staged, access = Access::Plain;
       }
-      block.set(place[i], source, repeats ? Access::Repeated : *access);
+      block.data[place[i]] = reinterpret_cast<W*>(source.data);
+      block.row_strides[place[i]] = source.row_stride * size_of(source.type);
+      block.access[place[i]] = repeats ? Access::Repeated : *access;
     }
     function(functor, block);
     for (std::size_t i = 0; i < count && place[i] < outputs; ++i)
@@ -183,7 +94,7 @@ PULLBACK_NOINLINE void run_tiled(BlockFunction<W> function, const void* functor,
 }
 
 template <class W>
-PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, Views inputs, Views outputs) {
+PULLBACK_NOINLINE void run(FunctorLoop<W> function, const void* functor, Views inputs, Views outputs) {
   const View* first = outputs.data();
   while (!*first)
     if (++first == outputs.data() + outputs.size()) return;
@@ -191,7 +102,7 @@ PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, Views
   if (size == 0) return first->size() == 0 ? void() : run_tiled<W>(function, functor, inputs, outputs);
 
   // One row of everything. Its stride is that of one element, by which run_flat finds its chunks.
-  Block<W> block;
+  OperandRows<W> block;
   block.rows = 1;
   block.cols = size;
   std::size_t count = 0;
@@ -221,11 +132,5 @@ PULLBACK_NOINLINE void run(BlockFunction<W> function, const void* functor, Views
 }
 
 }  // namespace elementwise_detail
-
-template <Element W, class F, std::size_t Inputs, std::size_t Outputs>
-void elementwise(const F& f, const std::array<View, Inputs>& inputs, const std::array<View, Outputs>& outputs) {
-  static_assert(Inputs + Outputs <= elementwise_detail::max_operands, "too many operands for one elementwise pass");
-  elementwise_detail::run<W>(elementwise_detail::block_function<W, F, Inputs, Outputs>, &f, inputs, outputs);
-}
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA

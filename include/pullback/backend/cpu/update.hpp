@@ -1,7 +1,7 @@
 // An optimizer's passes, each one parallel loop over pieces of all the tensors.
 #pragma once
 
-#include <pullback/backend/cpu/backend.hpp>
+#include <pullback/backend/cpu/elementwise.hpp>
 #include <pullback/backend/plans/update.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
@@ -65,9 +65,9 @@ void refresh_master(const S* parameter, float* master, Index size) {
   }
 }
 
-template <Wide W, class F, std::size_t Moments>
-void update_piece(const TensorUpdate<F, Moments>& update, const Piece& piece) {
-  elementwise_detail::Block<W> block;
+template <Wide W>
+void update_piece(FunctorLoop<W> loop, const AnyUpdate& update, const Piece& piece) {
+  OperandRows<W> block;
   block.rows = 1;
   block.cols = piece.size;
   std::size_t next = 0;
@@ -83,7 +83,7 @@ void update_piece(const TensorUpdate<F, Moments>& update, const Piece& piece) {
     if (narrow.type == DType::BFloat16) refresh_master(narrow.as<bfloat16>() + piece.begin, block.data[0], piece.size);
     if (narrow.type == DType::Float16) refresh_master(narrow.as<half>() + piece.begin, block.data[0], piece.size);
   }
-  elementwise_detail::block_function<W, F, 2 + Moments, 1 + Moments>(&update.rule, block);
+  loop(update.rule, block);
   if (narrow) copy(Matrix::of(block.data[0], 1, piece.size, 0), {narrow.at(piece.begin), narrow.type, 1, piece.size});
 }
 
@@ -103,27 +103,13 @@ void norms(std::span<const View> tensors, W scale, double* out) {
   for (double& total : std::span(out, tensors.size())) total = std::sqrt(total);
 }
 
-template <Wide W, class F, std::size_t Moments>
-void update(std::span<const TensorUpdate<F, Moments>> updates) {
+template <Wide W>
+void update(FunctorLoop<W> loop, std::span<const AnyUpdate> updates) {
+  if (updates.empty()) return;
   update_detail::Pieces pieces;
   for (std::size_t i = 0; i < updates.size(); ++i) pieces.add(i, updates[i].inputs[0].size());
-  pieces.run(3 + 2 * Moments, [&](Index i) { update_detail::update_piece<W>(updates[pieces[i].tensor], pieces[i]); });
+  pieces.run(std::ssize(updates[0].inputs) + std::ssize(updates[0].outputs),
+             [&](Index i) { update_detail::update_piece<W>(loop, updates[pieces[i].tensor], pieces[i]); });
 }
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA
-
-namespace pullback {
-
-template <>
-struct Fused<UpdatePlan, Cpu> {
-  template <Wide W>
-  static void norms(std::span<const View> tensors, W scale, double* out) {
-    cpu::norms<W>(tensors, scale, out);
-  }
-  template <Wide W, class F, std::size_t Moments>
-  static void update(std::span<const TensorUpdate<F, Moments>> updates) {
-    cpu::update<W>(updates);
-  }
-};
-
-}  // namespace pullback

@@ -17,7 +17,28 @@ struct AttentionSequence {
   constexpr Index position(Index query) const { return query + keys - queries; }
 };
 
+/// The real inputs, or their gradients or tangents, of which any may be absent. The bias broadcasts to the scores.
+struct AttentionOperands {
+  View query, key, value, bias;
+};
+
+/// What the forward pass fills. The statistics are row-major [B,H,Lq], in the Work type.
+struct AttentionResults {
+  View output;  // absent in later passes
+  View row_max, row_sum;
+  // The output in the Work type, which is `output` itself unless that has 16 bits. Derivatives subtract it from
+  // values that may be close to it, which would magnify its rounding.
+  View unrounded;
+};
+
 struct AttentionPlan {
+  using Forward = void(const AttentionPlan&, const AttentionOperands& in, View mask, const AttentionResults& out);
+  /// Fills the gradients that are present. That of the bias is row-major W, and arrives zeroed.
+  using Backward = void(const AttentionPlan&, const AttentionOperands& in, View mask, const AttentionResults& out,
+                        View dy, const AttentionOperands& gradients);
+  using Tangent = void(const AttentionPlan&, const AttentionOperands& in, View mask, const AttentionResults& out,
+                       const AttentionOperands& tangents, View dy);
+
   Index batch = 0, kv_heads = 0;
   Index group = 0;  // query heads for each key head
   Index queries = 0, keys = 0;
@@ -39,20 +60,6 @@ struct AttentionPlan {
 
   Index heads() const { return kv_heads * group; }
   Shape scores() const { return {batch, heads(), queries, keys}; }
-};
-
-/// The real inputs, or their gradients or tangents, of which any may be absent. The bias broadcasts to the scores.
-struct AttentionOperands {
-  View query, key, value, bias;
-};
-
-/// What the forward pass fills. The statistics are row-major [B,H,Lq], in the Work type.
-struct AttentionResults {
-  View output;  // absent in later passes
-  View row_max, row_sum;
-  // The output in the Work type, which is `output` itself unless that has 16 bits. Derivatives subtract it from
-  // values that may be close to it, which would magnify its rounding.
-  View unrounded;
 };
 
 }  // namespace pullback

@@ -8,6 +8,11 @@ namespace pullback {
 /// Tap k joins position j of the strided side to position j stride + k dilation - left of the other side. The sizes
 /// come from the views: input and output [B,C,L], weight [strided side's channels, the other's / groups, K].
 struct Conv1dPlan {
+  /// `bias` may be absent.
+  using Forward = void(const Conv1dPlan&, View x, View weight, View bias, View y);
+  /// Any gradient may be absent. Those of the weight and the bias are row-major, and hold W.
+  using Backward = void(const Conv1dPlan&, View x, View weight, View dy, View dx, View dweight, View dbias);
+
   Index stride, dilation, groups, left;
   bool is_transposed;  // the input is the strided side, rather than the output
 

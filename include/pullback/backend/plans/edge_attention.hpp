@@ -4,7 +4,6 @@
 
 namespace pullback {
 
-/// forward<W>(plan, inputs, y, probabilities) and backward<W>(plan, inputs, probabilities, dy, gradients).
 /// The probabilities are row-major W [B,H,E]. So is the bias gradient, which must be present for those of the query
 /// and the key. A gradient that is not wanted is absent.
 struct EdgeAttentionPlan {
@@ -12,6 +11,9 @@ struct EdgeAttentionPlan {
     View query, key, value;  // [B,H,Lq,D], [B,Hkv,Lk,D], [B,Hkv,Lk,Dv]
     View bias;               // broadcasts to [B,H,E]; may be absent among the inputs
   };
+  using Forward = void(const EdgeAttentionPlan&, const Tensors& inputs, View y, View probabilities);
+  using Backward = void(const EdgeAttentionPlan&, const Tensors& inputs, View probabilities, View dy,
+                        const Tensors& gradients);
 
   double scale;
   View queries, keys;  // dense int32 [E]: the two ends of each edge

@@ -6,17 +6,21 @@
 
 namespace pullback {
 
-/// y[m] = weight[g] x[m] + bias[g] for row m's group g, in one pass. A backend supplies
-///   forward<W>(plan, x [M,K], weight [G,N,K], bias [G,N], y [M,N])
+/// y[m] = weight[g] x[m] + bias[g] for row m's group g, in one pass.
 struct ExpertProjectionPlan {
+  /// x [M,K], weight [G,N,K], bias [G,N], y [M,N]
+  using Forward = void(const ExpertProjectionPlan&, View x, View weight, View bias, View y);
+
   GroupsView groups;
 };
 
-/// y[t] = the sum over j of weights[t,j] rows[slots[t,j]]. The weights are dense and of the Work type. A backend
-/// supplies
-///   forward<W>(plan, rows [M,H], weights [...,k], y [...,H])
-///   backward<W>(plan, rows, weights, dy, drows, dweights), where either gradient may be absent
+/// y[t] = the sum over j of weights[t,j] rows[slots[t,j]]. The weights are dense and of the Work type.
 struct CombinePlan {
+  /// rows [M,H], weights [...,k], y [...,H]
+  using Forward = void(const CombinePlan&, View rows, View weights, View y);
+  /// Either gradient may be absent.
+  using Backward = void(const CombinePlan&, View rows, View weights, View dy, View drows, View dweights);
+
   View slots;  // [...,k], dense int32: each of 0 to M - 1, once
 };
 
@@ -28,10 +32,12 @@ struct SwiGluExpertsViews {
   View down;     // [E,H,I]
 };
 
-/// `hidden` [M,2I] holds each slot's gate and up projections, in the input's type. A backend supplies
-///   forward<W>(plan, arguments, hidden, y [T,H])
-///   backward<W>(plan, arguments, hidden, dy, gradients)
+/// `hidden` [M,2I] holds each slot's gate and up projections, in the input's type; y is [T,H].
 struct SwiGluExpertsPlan {
+  using Forward = void(const SwiGluExpertsPlan&, const SwiGluExpertsViews& arguments, View hidden, View y);
+  using Backward = void(const SwiGluExpertsPlan&, const SwiGluExpertsViews& arguments, View hidden, View dy,
+                        const SwiGluExpertsViews& gradients);
+
   GroupsView groups;  // of the M assignments
 };
 

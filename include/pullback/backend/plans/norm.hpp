@@ -17,13 +17,16 @@ struct NormStatistics {
   View remainder;  // what rounding took from the mean, which a large rstd would magnify
 };
 
-/// y = (x - mean) rstd weight + bias, where the mean counts as zero unless the norm `Centers`. A backend supplies
-///   forward<W>(plan, arguments, output, statistics)
-///   backward<W>(plan, arguments, statistics, dy, gradients)
-///   tangent<W>(plan, arguments, statistics, tangents, output)
-/// What these write is row-major. No call has an empty input.
+/// y = (x - mean) rstd weight + bias, where the mean counts as zero unless the norm `Centers`. What the kernels write
+/// is row-major. No call has an empty input.
 template <bool Centers>
 struct NormPlan {
+  using Forward = void(const NormPlan&, const NormViews& arguments, View output, const NormStatistics&);
+  using Backward = void(const NormPlan&, const NormViews& arguments, const NormStatistics&, View dy,
+                        const NormViews& gradients);
+  using Tangent = void(const NormPlan&, const NormViews& arguments, const NormStatistics&, const NormViews& tangents,
+                       View output);
+
   double eps;
 };
 

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <pullback/core/layout.hpp>
+
 namespace pullback {
 
-/// forward<W>(plan, x [...,L,D], cos [L,D], sin [L,D], y): y = x cos + partner(x) sin. The tables are row-major W.
+/// y = x cos + partner(x) sin, for x [...,L,D]. The tables are row-major W [L,D].
 struct RopePlan {
+  using Forward = void(const RopePlan&, View x, View cosines, View sines, View y);
+
   bool interleaved;  // an element's partner is its neighbour, not the one half a row away
   bool backwards;    // negates sin
 };

@@ -4,16 +4,23 @@
 
 namespace pullback {
 
-/// forward<W>(plan, x, y) and backward<W>(plan, y, dy, dx), along an axis that is dense in x and is not empty.
+/// Along an axis that is dense in x and is not empty.
 struct SoftmaxPlan {
+  using Forward = void(const SoftmaxPlan&, View x, View y);
+  using Backward = void(const SoftmaxPlan&, View y, View dy, View dx);
+
   enum class Gives : std::uint8_t { Probabilities, LogProbabilities, LogSumExp };  // the last has no backward
   Gives gives;
   int axis;
 };
 
-/// forward<W>(plan, logits [...,C], targets [...], class weights [C] or absent, losses [...], statistics [...,2]) and
-/// backward<W>(plan, logits, targets, class weights, statistics, dlosses, dlogits). `forward` checks the targets.
+/// Logits [...,C], targets and losses [...], class weights [C] or absent, and statistics [...,2].
 struct CrossEntropyPlan {
+  /// Checks the targets.
+  using Forward = void(const CrossEntropyPlan&, View logits, View targets, View weights, View losses, View statistics);
+  using Backward = void(const CrossEntropyPlan&, View logits, View targets, View weights, View statistics, View dlosses,
+                        View dlogits);
+
   Index ignore_index;
   double smoothing;
 };

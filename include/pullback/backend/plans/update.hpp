@@ -3,6 +3,7 @@
 
 #include <array>
 #include <pullback/core/layout.hpp>
+#include <span>
 
 namespace pullback {
 
@@ -20,6 +21,13 @@ struct TensorUpdate {
   std::array<View, 1 + Moments> outputs;  // the value, and those moments that are kept
   /// A 16-bit parameter, if the value is its master copy. It is set to the rounded result. Where it is not the rounded
   /// value beforehand, something else has written to it, and the rule starts from it instead.
+  View narrow;
+};
+
+/// A TensorUpdate whose types are forgotten, for a kernel that is compiled once for all rules.
+struct AnyUpdate {
+  const void* rule;
+  std::span<const View> inputs, outputs;
   View narrow;
 };
 

@@ -1,0 +1,41 @@
+// The CPU backend, with all its fused kernels.
+#pragma once
+
+#include <pullback/backend/cpu/backend.hpp>
+
+#ifndef PULLBACK_COMPILED
+#include <pullback/backend/cpu/attention.hpp>
+#include <pullback/backend/cpu/combine.hpp>
+#include <pullback/backend/cpu/conv1d.hpp>
+#include <pullback/backend/cpu/edge_attention.hpp>
+#include <pullback/backend/cpu/experts.hpp>
+#include <pullback/backend/cpu/norm.hpp>
+#include <pullback/backend/cpu/rope.hpp>
+#include <pullback/backend/cpu/softmax.hpp>
+#endif
+
+namespace pullback {
+
+#ifdef PULLBACK_COMPILED
+template <class Plan>
+  requires cpu::PrebuiltPlans::has<Plan>
+struct Fused<Plan, Cpu> : cpu::PrebuiltFused<Plan> {};
+#endif
+
+template <>
+struct Fused<UpdatePlan, Cpu> {
+  using Traits = BackendTraits<Cpu>;
+
+  template <Wide W>
+  static constexpr auto norms = Traits::norms<W>;
+
+  template <Wide W, class F, std::size_t Moments>
+  static void update(std::span<const TensorUpdate<F, Moments>> updates) {
+    const Scratch<AnyUpdate> erased(std::ssize(updates));
+    for (Index i = 0; const auto& [rule, inputs, outputs, narrow] : updates)
+      new (&erased[i++]) AnyUpdate{&rule, inputs, outputs, narrow};
+    Traits::update<W>(Traits::loop_of<W, F, 2 + Moments, 1 + Moments>(), {erased.data(), updates.size()});
+  }
+};
+
+}  // namespace pullback
