@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <latch>
 #include <tests/support/check_op.hpp>
+#include <tests/support/files.hpp>
 
 namespace testing::threads {
 
@@ -54,6 +55,45 @@ TEST_CASE("workers compute in the caller's floating-point mode") {
   CHECK(std::ranges::min(sums) > 1);
   on_every_worker(add_a_little);
   CHECK(std::ranges::max(sums) == 1);
+}
+
+TEST_CASE("each worker's scratch space is its own, however large, and whoever else has some") {
+  std::atomic<int> wrong = 0;
+  const auto fill_and_check = [&](int caller) {
+    for (const pb::Index count : {1, 1000, 100'000, 300'000}) {  // three of the third size overflow a desk
+      const pb::cpu::Crew crew(3, long_job);
+      const std::array<pb::cpu::PerWorker<int>, 3> spaces{{{crew, count}, {crew, count}, {crew, count}}};
+      const auto space = [&](int i) { return spaces[pb::to_size(i / 3)][i % 3]; };
+      for (int i = 0; i < 9; ++i) std::fill_n(space(i), count, 9 * caller + i);
+      for (int i = 0; i < 9; ++i) wrong += std::count(space(i), space(i) + count, 9 * caller + i) == count ? 0 : 1;
+    }
+  };
+  std::jthread other(fill_and_check, 1);
+  fill_and_check(0);
+  other.join();
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("the tightest CPU quota from the process's control group upwards limits the cores") {
+  const auto cores_with = [](std::string_view groups, std::initializer_list<std::array<std::string, 2>> files) {
+    const ScratchFolder root;
+    const auto write = [&](const std::string& name, std::string_view text) {
+      std::filesystem::create_directories((root / name).parent_path());
+      root.write(name, text);
+    };
+    write("proc/self/cgroup", groups);
+    for (const auto& [name, text] : files) write("sys/fs/cgroup/" + name, text + "\n");
+    return pb::cpu::within_cpu_quota(16, root.path());
+  };
+  CHECK(cores_with("0::/\n", {}) == 16);
+  CHECK(cores_with("0::/\n", {{"cpu.max", "max 100000"}}) == 16);
+  CHECK(cores_with("0::/\n", {{"cpu.max", "250000 100000"}}) == 3);
+  CHECK(cores_with("0::/a/b:c\n", {{"a/cpu.max", "400000 100000"}, {"a/b:c/cpu.max", "1000 100000"}}) == 1);
+  CHECK(cores_with("0::/a/b\n", {{"a/cpu.max", "400000 100000"}, {"a/b/cpu.max", "max 100000"}}) == 4);
+  const std::string version_1 = "3:cpuset:/other\n2:cpu,cpuacct:/docker/1\n0::/\n";
+  CHECK(cores_with(version_1, {{"cpu/cpu.cfs_quota_us", "-1"}, {"cpu/cpu.cfs_period_us", "100000"}}) == 16);
+  CHECK(cores_with(version_1, {{"cpu/cpu.cfs_quota_us", "100000"}, {"cpu/cpu.cfs_period_us", "50000"}}) == 2);
+  CHECK(cores_with(version_1, {{"cpu/other/cpu.cfs_quota_us", "1000"}, {"cpu/other/cpu.cfs_period_us", "1000"}}) == 16);
 }
 
 TEST_CASE("ThreadLimit caps only its own thread, and only for its scope") {

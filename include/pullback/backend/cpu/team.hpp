@@ -4,13 +4,11 @@
 // thread that is asleep or descheduled and has not begun, and a busy machine costs only the help.
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
 #include <chrono>
-#include <cstdio>
 #include <exception>
 #include <memory>
+#include <pullback/backend/cpu/cores.hpp>
 #include <pullback/backend/cpu/simd.hpp>
 #include <pullback/core/pool.hpp>
 #include <thread>
@@ -21,24 +19,9 @@ namespace pullback::cpu {
 /// The most threads that the calling thread's ops may use; 0 for no limit of its own.
 PULLBACK_SHARED inline constinit thread_local int thread_limit = 0;
 
-/// The cores that this process may use: its affinity mask, and its container's CPU quota.
-inline int usable_cores() {
-  Index cores = std::thread::hardware_concurrency();
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-  if (std::FILE* file = std::fopen("/sys/fs/cgroup/cpu.max", "re")) {
-    long quota = 0;  // "max" if there is none
-    long period = 0;
-    if (std::fscanf(file, "%ld %ld", &quota, &period) == 2) cores = std::min(cores, ceil_div(quota, period));
-    std::fclose(file);
-  }
-#endif
-  return static_cast<int>(std::max<Index>(cores, 1));
-}
-
 /// Numbered tasks. Each worker starts on its own run of them, which keeps the same data on the same core from one op
 /// to the next, and then takes what is left of the others'.
-class Job {
+class alignas(detail::block_alignment) Job {  // apart from the stack that the caller goes on writing
  public:
   using Function = void (*)(const void* context, Index task, int worker);
 
@@ -48,6 +31,13 @@ class Job {
   }
 
   int workers() const { return workers_; }
+
+  /// A worker's number for a helper that has a seat: the `usual` one if it is free.
+  int claim(int usual) {
+    int worker = usual < workers_ ? usual : 1;
+    while (runs_[worker].is_claimed.exchange(true)) worker = worker + 1 < workers_ ? worker + 1 : 1;
+    return worker;
+  }
 
   void work(int worker) noexcept {
     const ScopedFloatMode callers_mode(mode_);
@@ -71,6 +61,7 @@ class Job {
   struct alignas(detail::block_alignment) Run {
     std::atomic<Index> next;
     Index end;
+    std::atomic<bool> is_claimed{false};
   };
 
   Function function_;
@@ -95,15 +86,20 @@ class Team {
     if (size_.exchange(threads) != threads) retired.reset(pool_.exchange(nullptr));
   }
 
-  void run(Job& job) {
+  /// Whether to post a job that takes one core about `cycles`. A short one gains only if its data is spread over the
+  /// cores already, as it is while long ones keep the helpers awake.
+  bool takes(Index cycles) const { return cycles >= long_job || awake_ > 0; }
+
+  void run(Job& job, Index cycles) {
     Post* post = nullptr;
     for (Post& candidate : posts_)
       if (post == nullptr && !candidate.is_taken.exchange(true)) post = &candidate;
     if (post != nullptr) {
       post->job = &job;
+      post->is_long = cycles >= long_job;
       post->state = static_cast<std::uint32_t>(job.workers() - 1) * seat;
       wanted_ += job.workers() - 1;
-      if (wanted_ > awake_) wake();
+      if (wanted_ > awake_ && cycles >= long_job) wake(cycles);
     }
     job.work(0);
     if (post != nullptr) {
@@ -116,44 +112,60 @@ class Team {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   static constexpr std::uint32_t seat = 1U << 16;
   static constexpr int eager_spins = 1000;  // some tens of microseconds
-  /// Waking a thread costs as much as a small op, so helpers outstay the gaps between the ops of a step.
+  /// Between cores that share no cache, handing over a job and fetching its data take about half of this.
+  static constexpr Index long_job = 120'000;
+  /// Waking a thread costs as much as a small op, so helpers outstay the gaps between a step's long jobs.
   static constexpr std::chrono::microseconds patience{500};
+  /// Waking also costs the caller ten microseconds, and the help comes some fifty later. So it takes this many cycles,
+  /// in one job or in several with no gap that a helper would have slept in.
+  static constexpr Index worth_waking = 1'000'000;
 
   /// Where one caller shows its job.
   struct alignas(detail::block_alignment) Post {
     std::atomic<std::uint32_t> state{0};  // free seats * `seat` + helpers at work
     std::atomic<bool> is_taken{false};
+    bool is_long = false;
     Job* job = nullptr;
   };
 
-  bool try_to_help() {
+  struct Helper {
+    int worker = 1;
+    Clock::time_point bedtime = Clock::now() + patience;
+  };
+
+  bool try_to_help(Helper& helper) {
     for (Post& post : posts_) {
       std::uint32_t state = post.state;
       if (state < seat || !post.state.compare_exchange_strong(state, state - seat + 1)) continue;
-      post.job->work(static_cast<int>(state / seat));
+      const bool is_long = post.is_long;
+      post.job->work(helper.worker = post.job->claim(helper.worker));
       --post.state;
+      if (is_long) helper.bedtime = Clock::now() + patience;
       return true;
     }
     return false;
   }
 
   void help_until_idle(const Eigen::ThreadPool* home) {
-    using Clock = std::chrono::steady_clock;
-    Clock::time_point deadline;
+    Helper helper;
     for (int spins = 0; pool_ == home; ++spins) {
-      if (try_to_help()) spins = 0;
-      if (spins == eager_spins) deadline = Clock::now() + patience;
-      if (spins > eager_spins && Clock::now() > deadline) break;
+      if (try_to_help(helper)) spins = 0;
+      if ((spins == 0 || spins >= eager_spins) && Clock::now() > helper.bedtime) break;
       spins < eager_spins ? relax() : std::this_thread::yield();
     }
     --awake_;
-    try_to_help();  // a job posted just now counted on this thread
+    try_to_help(helper);  // a job posted just now counted on this thread
   }
 
-  PULLBACK_NOINLINE void wake() noexcept {
+  PULLBACK_NOINLINE void wake(Index cycles) noexcept {
     if (awake_ >= size_ - 1) return;
+    const Clock::rep now = Clock::now().time_since_epoch().count();
+    if (Clock::duration(now - last_asked_.exchange(now)) > patience) unaided_cycles_ = 0;
+    if ((unaided_cycles_ += cycles) < worth_waking && pool_ != nullptr) return;
     const auto lock = detail::lock_process();
     if (pool_ == nullptr && !start()) return;
     for (; awake_ < std::min<int>(wanted_, size_ - 1); ++awake_)
@@ -176,6 +188,8 @@ class Team {
   std::array<Post, 8> posts_{};  // further callers work alone
   alignas(detail::block_alignment) std::atomic<int> wanted_{0};
   std::atomic<int> awake_{0};
+  std::atomic<Clock::rep> last_asked_{0};
+  std::atomic<Index> unaided_cycles_{0};
   alignas(detail::block_alignment) std::atomic<int> size_{0};
   std::atomic<Eigen::ThreadPool*> pool_{nullptr};
   Eigen::ThreadPool* inherited_ = nullptr;  // kept reachable for leak checkers

@@ -4,6 +4,7 @@
 // added in task order; work whose outputs are independent may be split any way.
 #pragma once
 
+#include <pullback/backend/cpu/desks.hpp>
 #include <pullback/backend/cpu/team.hpp>
 
 namespace pullback {
@@ -49,7 +50,7 @@ inline int threads_for(Index cycles) {
 class Crew {
  public:
   Crew(Index tasks, Index cycles)
-      : tasks_(tasks), size_(static_cast<int>(std::clamp<Index>(tasks, 1, threads_for(cycles)))) {}
+      : tasks_(tasks), cycles_(cycles), size_(static_cast<int>(std::clamp<Index>(tasks, 1, threads_for(cycles)))) {}
 
   int size() const { return size_; }
 
@@ -61,30 +62,53 @@ class Crew {
 
  private:
   PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
-    if (size_ == 1) {
+    if (size_ == 1 || !team.takes(cycles_)) {
       for (Index task = 0; task < tasks_; ++task) function(context, task, 0);
     } else {
       Job job(tasks_, size_, function, context);
-      team.run(job);
+      team.run(job, cycles_);
     }
   }
 
-  Index tasks_;
+  Index tasks_, cycles_;
   int size_;
 };
 
-/// Scratch space for each worker of a crew. The caller takes it from the pool, so that workers allocate nothing.
+/// Uninitialised bytes for each worker of a crew, for the length of a scope: on their desks, or else from the pool.
+class WorkerBytes {
+ public:
+  PULLBACK_NOINLINE WorkerBytes(const Crew& crew, std::size_t bytes)
+      : bytes_(to_size(round_up(static_cast<Index>(bytes), static_cast<Index>(detail::block_alignment)))),
+        first_(crew.size() > 1 ? desks.borrow(crew.size(), bytes_) : nullptr),
+        stride_(first_ != nullptr ? Desks::stride : bytes_),
+        pooled_(first_ != nullptr ? 0 : static_cast<Index>(bytes_) * crew.size()) {
+    if (first_ == nullptr) first_ = pooled_.data();
+  }
+  WorkerBytes(const WorkerBytes&) = delete;
+  WorkerBytes& operator=(const WorkerBytes&) = delete;
+  PULLBACK_NOINLINE ~WorkerBytes() {
+    if (first_ != pooled_.data()) desks.give_back(bytes_);
+  }
+
+  void* operator[](int worker) const { return first_ + to_size(worker) * stride_; }
+
+ private:
+  std::size_t bytes_;
+  std::byte* first_;
+  std::size_t stride_;
+  Scratch<std::byte> pooled_;
+};
+
+/// Scratch space for each worker of a crew. The caller takes it, so that workers allocate nothing.
 template <class T>
 class PerWorker {
  public:
-  PerWorker(const Crew& crew, Index count)
-      : stride_(round_up(count, static_cast<Index>(detail::block_alignment))), all_(stride_ * crew.size()) {}
+  PerWorker(const Crew& crew, Index count) : bytes_(crew, to_size(count) * sizeof(T)) {}
 
-  T* operator[](int worker) const { return all_.data() + worker * stride_; }
+  T* operator[](int worker) const { return static_cast<T*>(bytes_[worker]); }
 
  private:
-  Index stride_;
-  Scratch<T> all_;
+  WorkerBytes bytes_;
 };
 
 /// `total` items cut into runs of `length`, of which the last may be shorter.
