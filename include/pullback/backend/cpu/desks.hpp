@@ -6,6 +6,7 @@
 #pragma once
 
 #include <pullback/core/pool.hpp>
+#include <utility>
 
 namespace pullback::cpu {
 
