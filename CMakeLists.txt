@@ -31,6 +31,11 @@ if(PULLBACK_MPI)
   target_link_libraries(pullback_distributed INTERFACE pullback::pullback MPI::MPI_CXX)
 endif()
 
+option(PULLBACK_COMPILED "Provide pullback::compiled, whose kernels are built once and chosen at run time" OFF)
+if(PULLBACK_COMPILED)
+  include(cmake/compiled.cmake)
+endif()
+
 include(cmake/cuda.cmake)
 
 if(PULLBACK_DEVELOP)
