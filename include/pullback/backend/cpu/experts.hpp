@@ -104,19 +104,18 @@ void backward(GroupsView groups, const SwiGluExpertsViews& arguments, const S* h
     if (gradients.weights) gradients.weights.as<W>()[block.order[slot]] = sum_of_lanes(dweight);
   });
 
-  PoolVector<Gemm> products;
-  products.reserve(to_size(3 * block.experts));
-  for (Index e = 0; e < block.experts; ++e) {
+  multiply_each<W>(3 * block.experts, dtype_of<S>, [&](Index i) {
+    const Index e = i / 3;
     const Matrix slopes = block.by_slot(dhidden.data(), 2 * inner, e);
-    if (gradients.input)
-      products.push_back({slopes, group_matrix(arguments.gate_up, e), block.by_slot(sums.data(), width, e)});
-    if (gradients.gate_up)
-      products.push_back({slopes.transposed(), block.by_token(arguments.input, e), group_matrix(gradients.gate_up, e)});
-    if (gradients.down)
-      products.push_back({block.by_token(dy, e).transposed(), block.by_slot(weighted.data(), inner, e),
-                          group_matrix(gradients.down, e)});
-  }
-  multiply_all<W>(products, dtype_of<S>);
+    if (i % 3 == 0 && gradients.input)
+      return Gemm{slopes, group_matrix(arguments.gate_up, e), block.by_slot(sums.data(), width, e)};
+    if (i % 3 == 1 && gradients.gate_up)
+      return Gemm{slopes.transposed(), block.by_token(arguments.input, e), group_matrix(gradients.gate_up, e)};
+    if (i % 3 == 2 && gradients.down)
+      return Gemm{block.by_token(dy, e).transposed(), block.by_slot(weighted.data(), inner, e),
+                  group_matrix(gradients.down, e)};
+    return Gemm{};
+  });
   if (gradients.input) combine_slots<W, S>(sums.data(), width, block.slots.data(), nullptr, block.k, gradients.input);
 }
 

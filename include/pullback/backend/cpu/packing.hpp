@@ -12,9 +12,15 @@ constexpr Index units(Index depth) {
   return ceil_div(depth, unit_depth<E>);
 }
 
+/// Whether each row of `a` [rows, depth] is a run of whole units as it lies.
+template <Unit E>
+bool has_unit_rows(const Matrix& a) {
+  return a.type == unit_type<E> && a.has_dense_rows() && a.cols % unit_depth<E> == 0;
+}
+
 /// Copies `a` [rows, depth] to rows of units, `row_units` apart. An odd depth of pairs ends in a zero.
 template <Unit E>
-void pack_rows(const Matrix& a, E* to, Index row_units) {
+PULLBACK_NOINLINE void pack_rows(const Matrix& a, E* to, Index row_units) {
   copy(a, {reinterpret_cast<std::byte*>(to), unit_type<E>, a.rows, a.cols, row_units * unit_depth<E>});
   if constexpr (!Wide<E>) {
     if (a.cols % 2 != 0)
@@ -39,15 +45,15 @@ void pair_up_rows(const Matrix& b, float* to, Index step) {
 template <class E>
 void pair_up_columns(const Matrix& b, float* to, Index step) {
   constexpr Index cols = lanes<float>, depth = 512;
-  alignas(64) std::array<E, cols * depth / 2> buffer;
+  alignas(64) std::array<float, cols * depth / 2> buffer;  // an array of pairs would be zeroed
   for (Index j = 0; j < b.cols; j += cols) {
     for (Index k = 0; k < b.rows; k += depth) {
       const Matrix part =
           b.col_range(j, std::min(cols, b.cols - j)).row_range(k, std::min(depth, b.rows - k)).transposed();
       Matrix words{part.data, DType::Float32, part.rows, units<E>(part.cols), part.row_stride / 2, 1, part.row_ids};
       if (part.type != DType::BFloat16 || !part.has_dense_rows() || part.cols % 2 != 0 || part.row_stride % 2 != 0) {
-        pack_rows(part, buffer.data(), depth / 2);
-        words = Matrix::of(reinterpret_cast<float*>(buffer.data()), words.rows, words.cols, depth / 2);
+        pack_rows(part, reinterpret_cast<E*>(buffer.data()), depth / 2);
+        words = Matrix::of(buffer.data(), words.rows, words.cols, depth / 2);
       }
       copy_detail::transpose<float>(words, Matrix::of(to + k / 2 * step + j, words.cols, words.rows, step));
     }
@@ -72,7 +78,7 @@ PULLBACK_NOINLINE void pack_right(const Matrix& b, E* to, Index step) {
 /// Packs `b` [depth, cols] strip by strip, so that the kernel streams through it, and points `p` at that layout.
 /// `to` has room for units<E>(depth) * round_up(cols, strip_cols<E>).
 template <Unit E>
-void pack_strips(const Matrix& b, E* to, Product<E>& p) {
+PULLBACK_NOINLINE void pack_strips(const Matrix& b, E* to, Product<E>& p) {
   p.b_step = strip_cols<E>;
   p.b_strip = units<E>(b.rows) * strip_cols<E>;
   // Where rows are dense, a few at a time go to all strips, so that each is read from memory in one sweep.
@@ -98,8 +104,7 @@ const std::byte* pack_left(const Matrix& a, E* buffer, Product<E>& p) {
   const Index element_bytes = size_of(a.type);
   // Stepping through the depth touches a new cache line each time, which is fine only while they all stay in L1.
   const bool is_compact = Wide<E> && a.col_ids == nullptr && std::abs(a.col_stride) * a.cols * element_bytes <= 32768;
-  if (a.type == unit_type<E> && a.row_ids == nullptr && a.cols % unit_depth<E> == 0 &&
-      (a.has_dense_rows() || is_compact)) {
+  if (a.row_ids == nullptr && (has_unit_rows<E>(a) || (is_compact && a.type == unit_type<E>))) {
     p.a_row_bytes = a.row_stride * element_bytes;
     p.a_step_bytes = a.col_stride * unit_bytes;
     return a.data;
@@ -110,7 +115,7 @@ const std::byte* pack_left(const Matrix& a, E* buffer, Product<E>& p) {
     p.a_row_bytes = unit_bytes;
     p.a_step_bytes = step * unit_bytes;
   } else {
-    const Index row_units = round_up(units<E>(a.cols), lanes<Sum<E>>);
+    const Index row_units = units<E>(a.cols);
     pack_rows(a, buffer, row_units);
     p.a_row_bytes = row_units * unit_bytes;
     p.a_step_bytes = unit_bytes;

@@ -9,7 +9,7 @@ namespace pullback::cpu::inline PULLBACK_ISA {
 class Prefetcher {
  public:
   /// Queues a block. One that is sparse in memory is left out, as is any after the third.
-  void add(const Matrix& block) {
+  PULLBACK_NOINLINE void add(const Matrix& block) {
     const bool by_rows =
         block.rows == 1 || (block.cols > 1 && std::abs(block.col_stride) <= std::abs(block.row_stride));
     const Matrix m = block.row_ids != nullptr || (by_rows && block.col_ids == nullptr) ? block : block.transposed();
