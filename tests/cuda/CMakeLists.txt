@@ -4,7 +4,10 @@ target_link_libraries(device_test_flags INTERFACE doctest::doctest)
 target_compile_definitions(device_test_flags INTERFACE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_compile_options(device_test_flags INTERFACE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O1>)
 
-pullback_on_devices(backend_test SOURCES backend.cu ../support/check.cpp main.cu LIBRARIES device_test_flags)
+pullback_on_devices(device_support OBJECT SOURCES ../support/check.cpp main.cu LIBRARIES device_test_flags)
+foreach(name backend rules)
+  pullback_on_devices(${name}_test SOURCES ${name}.cu LIBRARIES device_test_flags OBJECTS device_support)
+endforeach()
 
 # The op tests, unchanged, with Cuda as their default backend: NAME_test_cuda and NAME_test_simulated.
 set(as_default FIRST tests/cuda/as_default.hpp LIBRARIES device_test_flags)
@@ -12,7 +15,7 @@ pullback_on_devices(op_support OBJECT ${as_default} SOURCES main.cu ../support/b
                     ../support/check_op.cpp ../support/reference.cpp)
 file(GLOB op_tests CONFIGURE_DEPENDS ../ops/*_test.cpp ../autodiff/matmul_test.cpp)
 list(FILTER op_tests EXCLUDE REGEX tensor_tools)  # it shares memory with Eigen
-set(names backend_test)
+set(names backend_test rules_test)
 foreach(source IN LISTS op_tests)
   cmake_path(GET source STEM name)
   pullback_on_devices(${name} ${as_default} SOURCES ${source} OBJECTS op_support)

@@ -1,34 +1,16 @@
 // What the op tests do not reach: sizes that take several passes or tiles, late errors, and the device's own features.
 // The CPU backend gives the expected values.
-#include <pullback/backend/cuda/cuda.hpp>
-#include <pullback/ops/transfer.hpp>
+#include <pullback/ops/dropout.hpp>
 #include <pullback/optim/adam.hpp>
-#include <tests/support/check.hpp>
+#include <tests/cuda/transfers.hpp>
 
 namespace testing::cuda_backend {
 
-using pb::Cuda;
-using pb::Index;
 using Ids = pb::Tensor<std::int32_t>;
-
-template <class X>
-auto up(const X& x) {
-  return pb::copy_to<Cuda>(x);
-}
-template <class X>
-auto down(const X& x) {
-  return pb::copy_to<pb::Cpu>(x);
-}
 
 pb::Rng rng(1);
 
 Ids random_ids(const pb::Shape& shape, double end) { return pb::cast<std::int32_t>(pb::uniform(shape, rng, 0, end)); }
-
-/// Checks that `f` gives on the device what it gives on the CPU.
-template <class F, class... Xs>
-void check_alike(double tolerance, const F& f, const Xs&... inputs) {
-  CHECK(close(down(f(up(inputs)...)), f(inputs...), tolerance));
-}
 
 TEST_CASE("transfers of any size keep every value") {
   for (const Index size : {0, 1, 1001, 8001, 100'000}) {
@@ -149,6 +131,117 @@ TEST_CASE("AdamW takes the same steps as on the CPU") {
   check(pb::bfloat16{});
 }
 
+/// Least squares through dropout, with two groups and a schedule.
+struct Trainer {
+  using Matrix = pb::Tensor<float, Cuda>;
+
+  pb::Rng generator{3};
+  Matrix w = parameter({8, 4}), b = parameter({4}), x = Matrix::ones({5, 8}), loss;
+  pb::AdamW<Cuda> optimizer{
+      {{"w", w}}, {.lr = 0.1}, {.schedule = pb::WarmupCosine{.warmup = 2, .total = 9}, .clip_norm = 1}};
+
+  Trainer() { optimizer.add_group({{"b", b}}, {.lr = 0.3}); }
+
+  Matrix parameter(const pb::Shape& shape) {
+    const Matrix values = up(pb::normal(shape, generator));
+    values.set_requires_grad();
+    return values;
+  }
+
+  pb::Gradients gradients() {
+    pb::Tape tape;
+    const Matrix y = pb::matmul(pb::dropout(x, 0.5, generator), w) + b;
+    loss = pb::sum(y * y);
+    return tape.backward(loss);
+  }
+  void step() { optimizer.step(gradients()); }
+
+  bool equals(const Trainer& other) const {
+    const auto equal = [](const pb::AnyTensor& mine, const pb::AnyTensor& theirs) {
+      const auto numbers = [](const pb::AnyTensor& any) {
+        if (any.body().backend == std::string_view("cpu")) return values_of(any);
+        return pb::Tensor<double, Cuda>(pb::Operand<float, Cuda>(pb::Unchecked{}, any).copied(pb::DType::Float64))
+            .to_vector();
+      };
+      return numbers(mine) == numbers(theirs);
+    };
+    return equal(w, other.w) && equal(b, other.b) && optimizer.steps() == other.optimizer.steps() &&
+           std::ranges::equal(pb::state(optimizer), pb::state(other.optimizer), equal);
+  }
+};
+
+TEST_CASE("a refused step, and those after it, change nothing and throw at the next wait") {
+  Trainer trainer, twin;
+  trainer.step(), twin.step();
+  const pb::Gradients good = twin.gradients();
+  pb::Gradients same_good, bad;
+  same_good.set(trainer.w, good[twin.w]), same_good.set(trainer.b, good[twin.b]);
+  bad = same_good;
+  bad.set(trainer.b, up(pb::Tensor<>::from({4}, {1, 2, NAN, 4})));
+
+  trainer.optimizer.step(bad), trainer.optimizer.step(same_good);
+  CHECK_FAILS_WITH("adamw: the gradient of 'b' is not finite at step 1", pb::cuda::wait());
+  CHECK(trainer.equals(twin));
+  CHECK(!trainer.optimizer.try_step(bad));
+  CHECK(trainer.equals(twin));
+
+  pb::cuda::check_ids_at_once(false);
+  pb::index_select(trainer.x, 0, up(Ids::from({1}, {5})));
+  pb::cuda::check_ids_at_once();
+  CHECK_FAILS_WITH("out of range", static_cast<double>(trainer.optimizer.step(same_good)));
+  CHECK(trainer.optimizer.try_step(same_good) == twin.optimizer.step(good).tensor.item());
+  CHECK(trainer.equals(twin));
+
+  using Count = pb::Tensor<std::int64_t, Cuda>;
+  const pb::NamedTensors state = pb::state(trainer.optimizer);
+  Count(state[0].tensor).assign(Count::full({}, 7));
+  CHECK(trainer.optimizer.steps() == 7);
+  Count(state[3].tensor).assign(Count::full({}, -4));
+  CHECK_FAILS_WITH("a step count of -4", trainer.optimizer.try_step(same_good));
+}
+
+TEST_CASE("huge gradients are finite") {
+  const auto w = up(pb::Tensor<>::zeros({2}));
+  pb::Gradients gradients;
+  gradients.set(w, up(pb::Tensor<>::from({2}, {3e30F, 4e30F})));
+  CHECK(pb::gradient_norm<Cuda>(gradients) == doctest::Approx(5e30));
+  CHECK(pb::AdamW<Cuda>(pb::state(w)).step(gradients) == doctest::Approx(5e30));
+}
+
+TEST_CASE("replays of a whole step give the bits of ordinary steps") {
+  Trainer plain, replayed;
+  const pb::cuda::Graph graph([&] { replayed.step(), replayed.step(); }, replayed.generator);
+  CHECK(replayed.equals(plain));
+  for (int round = 0; round < 3; ++round) {
+    const auto batch = up(pb::normal({5, 8}, rng));
+    for (Trainer* each : {&plain, &replayed}) each->x.assign(batch), each->optimizer.set_group_lr(1, 0.1 * round);
+    plain.step(), plain.step(), graph.replay();
+    CHECK(replayed.equals(plain));
+    CHECK(replayed.generator == plain.generator);
+    if (round == 0) CHECK(replayed.loss.item() == plain.loss.item());
+    if (round == 1) plain.step(), replayed.step();
+  }
+
+  replayed.x.assign(replayed.x * NAN);
+  graph.replay();
+  CHECK_FAILS_WITH("'w' is not finite at step 7", pb::cuda::wait());
+  CHECK(replayed.equals(plain));
+
+  pb::Tape tape;
+  const auto stale = pb::sum(replayed.w * replayed.w);
+  replayed.x.assign(plain.x);
+  graph.replay();
+  CHECK_FAILS_WITH("has been written to since", tape.backward(stale));
+}
+
+TEST_CASE("a graph refuses to wait, and to repeat random numbers") {
+  Trainer trainer, twin;
+  CHECK_FAILS_WITH("cannot wait", pb::cuda::Graph([&] { trainer.step(), trainer.loss.item(); }, trainer.generator));
+  CHECK(trainer.generator == twin.generator);
+  CHECK_FAILS_WITH("as in Graph(f, rng)", pb::cuda::Graph([&] { trainer.step(); }));
+  CHECK(trainer.equals(twin));
+}
+
 #ifdef __CUDACC__
 TEST_CASE("running out of memory leaves the tensors usable") {
   const auto x = pb::Tensor<float, Cuda>::ones({4});
@@ -163,21 +256,6 @@ TEST_CASE("floats keep all their bits in a product unless TF32 is allowed") {
   pb::cuda::allow_tf32();
   CHECK(pb::max(pb::matmul(a, ones)).item() == 256);
   pb::cuda::allow_tf32(false);
-}
-
-TEST_CASE("a graph replays a step of gradient descent") {
-  const auto w = up(pb::Tensor<>::from({1, 2}, {8, -16}));
-  const pb::cuda::Graph step([&] {
-    pb::Tape tape;
-    tape.watch(w);
-    const auto gradient = tape.backward(pb::sum(pb::matmul(w, pb::transpose(w))))[w];
-    w.assign(pb::detach(w) - gradient / 4);
-  });
-  CHECK(near(down(w), {8, -16}));
-  step.replay(), step.replay();
-  CHECK(near(down(w), {2, -4}));
-  CHECK_FAILS_WITH("cannot wait", pb::cuda::Graph([&] { w.to_vector(); }));
-  CHECK(near(down(w), {2, -4}));
 }
 #endif
 

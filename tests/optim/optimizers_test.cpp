@@ -173,6 +173,9 @@ TEST_CASE("each schedule follows PyTorch's for 100 steps") {
   CHECK(pb::WarmupPolynomial{.warmup = 2, .hold = 4, .total = 10, .floor = 0.5}(8) == 0.75);
   CHECK(pb::WarmupCosine{.warmup = 10, .total = 20, .floor = 0.25}(1000) == 0.25);
   CHECK_FAILS_WITH("total must be at least 1", pb::WarmupCosine{.warmup = 10}(0));
+  CHECK_FAILS_WITH("warmup must be at least 0", pb::WarmupCosine{.warmup = -1, .total = 5}(0));
+  CHECK_FAILS_WITH("hold must be at least 0", pb::WarmupPolynomial{.hold = -1, .total = 5}(0));
+  CHECK_FAILS_WITH("the step must be at least 0", pb::StepDecay{}(-1));
 }
 
 TEST_CASE("a missing gradient is an error that names the parameter, unless allowed or frozen") {

@@ -121,9 +121,11 @@ class DataParallel {
     // A shard's gradient holds every rank's tokens already. Clipping needs the norm of all its shards together.
     PoolVector<AnyTensor> shards;
     for (const NamedTensor& x : sharded_)
-      shards.push_back(gradients.contains(x) ? pullback::detail::dense_and_wide<Cpu>(*gradients.find(x))
-                                             : Tensor<>::zeros({0}));
-    PoolVector<double> norms = pullback::detail::norms_of<Cpu>(shards);
+      shards.push_back(gradients.contains(x)
+                           ? pullback::detail::row_major_as<Cpu>(*gradients.find(x), work_type(x.tensor.dtype()))
+                           : Tensor<>::zeros({0}));
+    PoolVector<double> norms(shards.size());
+    pullback::detail::find_norms<Cpu>(shards, norms.data());
     for (double& norm : norms) norm *= norm;
     ranks_.sum(norms);
     for (std::size_t i = 0; i < norms.size(); ++i) gradients.set_whole_norm(sharded_[i], std::sqrt(norms[i]));

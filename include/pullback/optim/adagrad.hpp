@@ -33,7 +33,7 @@ struct AdagradRule {
   struct Update {
     W lr, decay, eps;
 
-    Update(const Options& options, const StepContext& step)
+    PULLBACK_HOST_DEVICE Update(const Options& options, const StepContext& step)
         : lr(static_cast<W>(step.lr / (1 + static_cast<double>(step.count - 1) * options.lr_decay))),
           decay(static_cast<W>(step.weight_decay)),
           eps(static_cast<W>(options.eps)) {}

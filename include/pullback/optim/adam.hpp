@@ -19,6 +19,12 @@ using AdamWOptions = BasicAdamOptions<true>;
 
 namespace detail {
 
+/// 1 - beta^count. The power is under e^(-count (1 - beta)), so past 38 it is lost in rounding, and slow to underflow.
+PULLBACK_HOST_DEVICE inline double filled_share(double beta, Index count) {
+  const auto steps = static_cast<double>(count);
+  return steps * (1 - beta) > 38 ? 1 : 1 - std::pow(beta, steps);
+}
+
 template <bool DecouplesDecay>
 struct AdamRule {
   static constexpr std::string_view name = DecouplesDecay ? "adamw" : "adam";
@@ -38,12 +44,12 @@ struct AdamRule {
     W decay, mean_rate, square_rate, step_size, root_correction, eps;
     bool amsgrad;
 
-    Update(const Options& options, const StepContext& step)
+    PULLBACK_HOST_DEVICE Update(const Options& options, const StepContext& step)
         : decay(static_cast<W>(DecouplesDecay ? step.lr * step.weight_decay : step.weight_decay)),
           mean_rate(static_cast<W>(1 - options.betas[0])),
           square_rate(static_cast<W>(1 - options.betas[1])),
-          step_size(static_cast<W>(step.lr / (1 - std::pow(options.betas[0], step.count)))),
-          root_correction(static_cast<W>(1 / std::sqrt(1 - std::pow(options.betas[1], step.count)))),
+          step_size(static_cast<W>(step.lr / filled_share(options.betas[0], step.count))),
+          root_correction(static_cast<W>(1 / std::sqrt(filled_share(options.betas[1], step.count)))),
           eps(static_cast<W>(options.eps)),
           amsgrad(options.amsgrad) {}
 

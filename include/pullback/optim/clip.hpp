@@ -6,9 +6,6 @@
 namespace pullback {
 namespace detail {
 
-/// What gradients of this norm are multiplied by. The 1e-6 is PyTorch's.
-inline double clipping_factor(double norm, double limit) { return std::min(1.0, limit / (norm + 1e-6)); }
-
 inline void require_limit(std::string_view op, std::string_view name, double limit) {
   if (!(limit > 0)) fail(op, name, " must be positive, but is ", limit);
 }
@@ -37,8 +34,10 @@ template <class B = Cpu>
 double gradient_norm(const Gradients& gradients) {
   detail::require_all_on<B>("gradient_norm", gradients);
   PoolVector<AnyTensor> dense;
-  for (const auto& [id, gradient] : gradients) dense.push_back(detail::dense_and_wide<B>(gradient));
-  PoolVector<double> norms = detail::norms_of<B>(dense);
+  for (const auto& [id, gradient] : gradients)
+    dense.push_back(detail::row_major_as<B>(gradient, work_type(gradient.dtype())));
+  PoolVector<double> norms(dense.size());
+  detail::find_norms<B>(dense, norms.data());
   for (std::size_t i = 0; i < norms.size(); ++i) norms[i] = gradients.whole_norm(gradients.begin()[i].id, norms[i]);
   return detail::joint_norm(norms);
 }
@@ -48,7 +47,7 @@ double gradient_norm(const Gradients& gradients) {
 template <class B = Cpu>
 double clip_by_norm(Gradients& gradients, double limit) {
   detail::require_limit("clip_by_norm", "the limit", limit);
-  const double norm = gradient_norm<B>(gradients), factor = detail::clipping_factor(norm, limit);
+  const double norm = gradient_norm<B>(gradients), factor = StepVerdict::of(norm, 1, limit).factor;
   if (std::isfinite(norm) && factor < 1) gradients *= factor;
   return norm;
 }

@@ -48,12 +48,12 @@ struct MuonRule {
   /// The momentum that this step leaves, or Nesterov's look ahead from it.
   template <class W>
   struct Heading {
-    Conditioning<W> conditioning;
+    W limit;
     W intake;  // the gradient's share
 
     template <class X>
-    PULLBACK_HOST_DEVICE X operator()(X gradient, X velocity) const {
-      return velocity + (conditioning(gradient) - velocity) * intake;
+    PULLBACK_HOST_DEVICE X operator()(X gradient, X factor, X velocity) const {
+      return velocity + (conditioned(gradient, factor, limit) - velocity) * intake;
     }
   };
 
@@ -67,8 +67,8 @@ struct MuonRule {
   };
 
   template <class W, class B>
-  static Operand<W, B> direction(const Options& options, Conditioning<W> conditioning, const Operand<W, B>& gradient,
-                                 const Operand<W, B>& velocity) {
+  static Operand<W, B> direction(const Options& options, const Operand<W, B>& gradient,
+                                 const Operand<W, B>& gradient_factor, W limit, const Operand<W, B>& velocity) {
     using X = Operand<W, B>;
     // The iteration only has to land near 1, so its products take factors in bfloat16, as PyTorch's do.
     constexpr DType precision = std::same_as<W, float> ? DType::BFloat16 : dtype_of<W>;
@@ -79,7 +79,7 @@ struct MuonRule {
       return elementwise<X>(name, dtype_of<W>, Blend<W>{static_cast<W>(first), static_cast<W>(second)}, a, b);
     };
     const auto intake = static_cast<W>(1 - std::pow(options.momentum, options.nesterov ? 2 : 1));
-    X x = elementwise<X>(name, dtype_of<W>, Heading<W>{conditioning, intake}, gradient, velocity);
+    X x = elementwise<X>(name, dtype_of<W>, Heading<W>{limit, intake}, gradient, gradient_factor, velocity);
     x = x / maximum(sqrt(sum(x * x, {-2, -1}, keep_dims)), options.eps);
     const bool is_tall = x.size(-2) > x.size(-1);  // the Gram matrix is taken on the shorter side
     const auto [a, b, c] = options.ns_coefficients;
@@ -88,7 +88,7 @@ struct MuonRule {
       const X factor = blend(b, gram, c, product(gram, false, gram, false));
       x = blend(a, x, 1, is_tall ? product(x, false, factor, false) : product(factor, false, x, false));
     }
-    return contiguous(x);
+    return contiguous(x * rate_factor(options.scaling, x.shape()));
   }
 
   static double rate_factor(MuonScaling scaling, const Shape& shape) {
@@ -101,8 +101,8 @@ struct MuonRule {
   struct Update {
     W lr, decay, intake;
 
-    Update(const Options& options, const StepContext& step)
-        : lr(static_cast<W>(step.lr * rate_factor(options.scaling, step.shape))),
+    PULLBACK_HOST_DEVICE Update(const Options& options, const StepContext& step)
+        : lr(static_cast<W>(step.lr)),
           decay(static_cast<W>(step.lr * step.weight_decay)),
           intake(static_cast<W>(1 - options.momentum)) {}
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <pullback/backend/plans/step.hpp>
 #include <pullback/backend/plans/update.hpp>
 #include <pullback/nn/parameters.hpp>
 
@@ -29,47 +30,44 @@ void scaled_norms(std::span<const View> tensors, W scale, double* out) {
   }
 }
 
-/// Sets the norms of those tensors that hold W.
-template <Wide W, class B>
-void norms_of_type(std::span<const AnyTensor> tensors, PoolVector<double>& norms) {
-  PoolVector<View> views;
-  views.reserve(tensors.size());
-  for (const AnyTensor& x : tensors)
-    if (x.dtype() == dtype_of<W>) views.push_back(x.view());
-  if (views.empty()) return;
-  const Scratch<double> found(std::ssize(views));
-  scaled_norms<W, B>(views, 1, found.data());
-  for (std::size_t i = 0, next = 0; i < tensors.size(); ++i) {
-    if (tensors[i].dtype() != dtype_of<W>) continue;
-    norms[i] = found.data()[next++];
-    if (!std::isinf(norms[i])) continue;
-    // Perhaps only the squares overflowed. At this scale, 2^56 squares of finite numbers have a finite sum.
-    const W scale = std::ldexp(W{1}, -std::numeric_limits<W>::max_exponent / 2 - 29);
-    scaled_norms<W, B>(std::span(&views[next - 1], 1), scale, &norms[i]);
-    norms[i] /= scale;
-  }
+/// Of tensors that all hold one type.
+template <class B>
+void scaled_norms(std::span<const View> tensors, double scale, double* out) {
+  if (tensors[0].type == DType::Float32) scaled_norms<float, B>(tensors, static_cast<float>(scale), out);
+  else scaled_norms<double, B>(tensors, scale, out);
 }
 
 /// The L2 norm of each row-major tensor of float or double. It is finite if all the elements are.
 template <class B>
-PoolVector<double> norms_of(std::span<const AnyTensor> tensors) {
-  PoolVector<double> norms(tensors.size());
-  norms_of_type<float, B>(tensors, norms);
-  norms_of_type<double, B>(tensors, norms);
-  return norms;
+void find_norms(std::span<const AnyTensor> tensors, double* norms) {
+  const Scratch<View> views(std::ssize(tensors));
+  const std::span<View> all(views.data(), tensors.size());
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = tensors[i].view();
+  for (std::size_t first = 0, end = 0; first < all.size(); first = end) {
+    while (end < all.size() && all[end].type == all[first].type) ++end;
+    scaled_norms<B>(all.subspan(first, end - first), 1, norms + first);
+  }
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!std::isinf(norms[i])) continue;
+    const double scale = overflow_scale(all[i].type);  // perhaps only the squares overflowed
+    scaled_norms<B>(all.subspan(i, 1), scale, norms + i);
+    norms[i] /= scale;
+  }
 }
 
 inline double joint_norm(std::span<const double> norms) {
-  double total = 0;
+  double squares = 0, total = 0;
+  for (const double norm : norms) squares += norm * norm;
+  if (std::isnormal(squares)) return std::sqrt(squares);
   for (const double norm : norms) total = std::hypot(total, norm);
   return total;
 }
 
-/// `x` itself if it is row-major and holds its Work type, else a copy that does. Never recorded.
+/// `x` itself if it is row-major and holds `type`, else a copy that does. Never recorded.
 template <class B>
-AnyTensor dense_and_wide(const AnyTensor& x) {
-  if (x.is_contiguous() && !is_narrow(x.dtype())) return x;
-  return with_real<B>(x, [](const auto& real) -> AnyTensor { return real.copied(work_type(real.dtype())); });
+AnyTensor row_major_as(const AnyTensor& x, DType type) {
+  if (x.dtype() == type && x.is_contiguous()) return x;
+  return Operand<float, B>(Unchecked{}, x).copied(type);
 }
 
 struct RefreshMaster {

@@ -35,7 +35,7 @@ struct RmsPropRule {
     W lr, decay, rate, eps, momentum;
     bool centered;
 
-    Update(const Options& options, const StepContext& step)
+    PULLBACK_HOST_DEVICE Update(const Options& options, const StepContext& step)
         : lr(static_cast<W>(step.lr)),
           decay(static_cast<W>(step.weight_decay)),
           rate(static_cast<W>(1 - options.alpha)),

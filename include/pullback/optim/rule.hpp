@@ -10,7 +10,6 @@ struct StepContext {
   double lr;
   double weight_decay;  // zero if this parameter is exempt
   Index count;          // 1 for the parameter's first update
-  const Shape& shape;
 };
 
 inline void require_fraction(std::string_view op, std::string_view name, double value) {
@@ -35,23 +34,60 @@ PULLBACK_HOST_DEVICE X running_square(X mean, X x, W rate) {
   return add_square(mean - mean * rate, x, rate);
 }
 
+/// What is done to each element of a gradient before a rule sees it.
+template <class W, class X>
+PULLBACK_HOST_DEVICE X conditioned(X gradient, X factor, W limit) {
+  const X scaled = gradient * factor, most = limit;
+  return where(scaled > most, most, where(scaled < -most, -most, scaled));
+}
+
 template <class W, class F>
 struct Conditioned {
-  Conditioning<W> conditioning;
+  W factor, limit;
   F f;
 
   template <class X, class... Moments>
   PULLBACK_HOST_DEVICE std::array<X, 1 + sizeof...(Moments)> operator()(X value, X gradient, Moments... moments) const {
-    return f(value, conditioning(gradient), moments...);
+    return f(value, conditioned(gradient, X(factor), limit), moments...);
   }
 };
 
+/// All that one parameter's functor is made from. The pointers are into the memory where the step is decided.
+template <class W, class Rule>
+struct Recipe {
+  using Functor = Conditioned<W, typename Rule::template Update<W>>;
+
+  typename Rule::Options options;
+  bool decays;
+  W limit;
+  const StepVerdict* verdict;
+  const double* lr;
+  const Index* updates;
+
+  PULLBACK_HOST_DEVICE Functor operator()() const {
+    const StepContext context{*lr, decays ? options.weight_decay : 0, *updates + 1};
+    return {static_cast<W>(verdict->factor), limit, {options, context}};
+  }
+};
+
+/// Fills in the views of a TensorUpdate. The gradient stands in for the moments that are not kept.
+PULLBACK_NOINLINE inline void connect(const ParameterSlot& slot, const AnyTensor& parameter, const AnyTensor& gradient,
+                                      std::span<View> inputs, std::span<View> outputs, View& narrow) {
+  if (slot.master.defined()) narrow = parameter.view_for_writing();
+  inputs[0] = outputs[0] = (narrow ? slot.master : parameter).view_for_writing();
+  inputs[1] = gradient.view();
+  for (std::size_t i = 1; i < outputs.size(); ++i) {
+    const AnyTensor& moment = slot.moments[i - 1];
+    inputs[i + 1] = moment.defined() ? outputs[i] = moment.view_for_writing() : inputs[1];
+  }
+}
+
 /// A rule has a `name`; `Options` with `lr` and `weight_decay`; `check(options)`; `moments(options)`, an array of
 /// Moment; and a functor `Update<W>`, made from the options and a StepContext, that maps a value, its gradient and its
-/// moments to the new value and moments. It must ignore a moment that is not kept.
+/// moments to the new value and moments. It must ignore a moment that is not kept. A GPU makes the functor itself.
 ///
-/// A rule that is not wholly elementwise also has `accept(options, parameter)`, and `direction(options, conditioning,
-/// gradient, first moment)`, whose row-major result the functor gets as its last moment.
+/// A rule that is not wholly elementwise also has `accept(options, parameter)`, and `direction(options, gradient,
+/// factor, limit, first moment)`, whose row-major result the functor gets as its last moment.
 template <class Rule, class B>
 class RuleOptimizer : public Optimizer<B> {
  public:
@@ -73,47 +109,70 @@ class RuleOptimizer : public Optimizer<B> {
   }
 
  private:
-  using Pending = typename Optimizer<B>::Pending;
+  using typename Optimizer<B>::Batch;
+  using typename Optimizer<B>::Terms;
   static constexpr bool has_direction = requires { Rule::accept; };
   static constexpr std::size_t moment_count = std::tuple_size_v<decltype(Rule::moments(Options{}))>;
+  static_assert(moment_count <= ParameterSlot::most_moments);
   template <class W>
-  using Update = TensorUpdate<Conditioned<W, typename Rule::template Update<W>>, moment_count>;
+  using Update = TensorUpdate<std::conditional_t<QueuesSteps<B>, Recipe<W, Rule>, typename Recipe<W, Rule>::Functor>,
+                              moment_count>;
 
-  void update(std::span<const Pending> work, Conditioning<double> conditioning) override {
+  void update(const Batch& batch, const Terms& terms) override {
     PoolVector<AnyTensor> directions;
-    const auto singles = describe<float>(work, conditioning, directions);
-    const auto doubles = describe<double>(work, conditioning, directions);
-    if (!singles.empty()) run_updates<float, B>(std::span(singles));
-    if (!doubles.empty()) run_updates<double, B>(std::span(doubles));
+    const Scratch<Update<float>> single_room(std::ssize(batch.slots));
+    const Scratch<Update<double>> double_room(std::ssize(batch.slots));
+    const auto singles = describe<float>(batch, terms, directions, single_room.data());
+    const auto doubles = describe<double>(batch, terms, directions, double_room.data());
+    if constexpr (QueuesSteps<B>) {
+      const auto first = Fused<StepPlan, B>::template prepare<float>(singles, terms.verdict);
+      const auto second = Fused<StepPlan, B>::template prepare<double>(doubles, terms.verdict);
+      first.run(), second.run();
+    } else {
+      if (!singles.empty()) run_updates<float, B>(singles);
+      if (!doubles.empty()) run_updates<double, B>(doubles);
+    }
   }
 
-  /// The updates of the parameters that compute in W. `directions` keeps alive what they refer to.
+  /// Puts the updates of the parameters that compute in W in `room`. `directions` keeps alive what they refer to.
   template <Wide W>
-  PoolVector<Update<W>> describe(std::span<const Pending> work, Conditioning<double> exact,
-                                 [[maybe_unused]] PoolVector<AnyTensor>& directions) const {
-    const Conditioning<W> conditioning{static_cast<W>(exact.factor), static_cast<W>(exact.limit)};
-    PoolVector<Update<W>> updates;
-    updates.reserve(work.size());
-    for (const auto& [slot, parameter, gradient, lr, count] : work) {
+  std::span<const Update<W>> describe(const Batch& batch, const Terms& terms,
+                                      [[maybe_unused]] PoolVector<AnyTensor>& directions, Update<W>* room) const {
+    Update<W>* next = room;
+    [[maybe_unused]] const ParameterSlot* last = nullptr;
+    for (std::size_t i = 0; i < batch.slots.size(); ++i) {
+      const ParameterSlot& slot = *batch.slots[i];
+      const AnyTensor &parameter = batch.parameters[i], &gradient = batch.gradients[i];
       if (gradient.dtype() != dtype_of<W>) continue;
-      const Options& options = groups_[slot->group];
-      const StepContext context{lr, slot->decays ? options.weight_decay : 0, count, parameter.shape()};
-      Update<W> update{{conditioning, {options, context}}, {}, {}, {}};
-      update.inputs.fill(gradient.view());  // also stands in for the moments that are not kept
-      if (slot->master.defined()) update.narrow = parameter.view_for_writing();
-      update.inputs[0] = update.outputs[0] = (update.narrow ? slot->master : parameter).view_for_writing();
-      for (std::size_t i = 0; i < moment_count; ++i)
-        if (const AnyTensor& moment = slot->moments[i]; moment.defined())
-          update.inputs[2 + i] = update.outputs[1 + i] = moment.view_for_writing();
+      const Options& options = groups_[slot.group];
+      const Recipe<W, Rule> recipe{options,
+                                   slot.decays,
+                                   static_cast<W>(terms.clip_value),
+                                   terms.verdict,
+                                   terms.rates + slot.group,
+                                   slot.updates.view().as<Index>()};
+      if constexpr (QueuesSteps<B>) {
+        new (next) Update<W>{recipe, {}, {}, {}};
+      } else {
+        // Neighbours mostly have the same functor, and making one can take longer than a small tensor's update.
+        const bool is_same = last != nullptr && last->group == slot.group && last->decays == slot.decays &&
+                             only_element<Index>(last->updates) == *recipe.updates;
+        new (next) Update<W>{is_same ? next[-1].rule : recipe(), {}, {}, {}};
+        last = &slot;
+      }
+      connect(slot, parameter, gradient, next->inputs, next->outputs, next->narrow);
       if constexpr (has_direction) {
         using X = Operand<W, B>;
-        directions.push_back(
-            Rule::direction(options, conditioning, X(Unchecked{}, gradient), X(Unchecked{}, slot->moments[0])));
-        update.inputs.back() = directions.back().view();
+        const AnyTensor factor =
+            QueuesSteps<B> ? terms.factor : AnyTensor(Tensor<double, B>::full({}, terms.verdict->factor));
+        directions.push_back(Rule::direction(options, X(Unchecked{}, gradient),
+                                             X(Unchecked{}, factor).copied(dtype_of<W>), recipe.limit,
+                                             X(Unchecked{}, slot.moments[0])));
+        next->inputs.back() = directions.back().view();
       }
-      updates.push_back(update);
+      ++next;
     }
-    return updates;
+    return {room, next};
   }
 
   std::vector<Options> groups_;

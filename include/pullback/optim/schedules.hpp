@@ -1,7 +1,6 @@
 // Learning-rate schedules. Each is a pure function from the number of steps taken to a factor on the rate.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numbers>
@@ -28,7 +27,7 @@ inline double progress(Index step, Index first, Index last) {
 
 /// Rises in equal parts to 1, which the last of `warmup` steps gets. No step has a rate of zero.
 inline double warmup_factor(Index step, Index warmup) {
-  require_at_least("warmup", warmup, 0);
+  require_at_least("the step", step, 0);
   return progress(step + 1, 0, warmup);
 }
 
@@ -46,6 +45,7 @@ struct WarmupCosine {
 
   double operator()(Index step) const {
     detail::require_at_least("total", total, 1);
+    detail::require_at_least("warmup", warmup, 0);
     if (step < warmup) return detail::warmup_factor(step, warmup);
     return detail::cosine_between(1, floor, detail::progress(step, warmup, total));
   }
@@ -61,6 +61,8 @@ struct WarmupPolynomial {
 
   double operator()(Index step) const {
     detail::require_at_least("total", total, 1);
+    detail::require_at_least("warmup", warmup, 0);
+    detail::require_at_least("hold", hold, 0);
     if (step < warmup) return detail::warmup_factor(step, warmup);
     return floor + (1 - floor) * std::pow(1 - detail::progress(step, warmup + hold, total), power);
   }
@@ -93,6 +95,7 @@ struct StepDecay {
 
   double operator()(Index step) const {
     detail::require_at_least("every", every, 1);
+    detail::require_at_least("the step", step, 0);
     const Index drops = step / every;
     return std::pow(gamma, drops);
   }
@@ -104,7 +107,10 @@ struct MultiStepDecay {
   double gamma = 0.1;
 
   double operator()(Index step) const {
-    return std::pow(gamma, std::ranges::count_if(milestones, [step](Index milestone) { return milestone <= step; }));
+    detail::require_at_least("the step", step, 0);
+    double passed = 0;
+    for (const Index milestone : milestones) passed += milestone <= step ? 1 : 0;
+    return std::pow(gamma, passed);
   }
 };
 
@@ -117,6 +123,7 @@ struct CosineRestarts {
   double operator()(Index step) const {
     detail::require_at_least("period", period, 1);
     detail::require_at_least("growth", growth, 1);
+    detail::require_at_least("the step", step, 0);
     auto length = static_cast<double>(period), into = static_cast<double>(growth == 1 ? step % period : step);
     while (into >= length) into -= std::exchange(length, length * static_cast<double>(growth));
     return detail::cosine_between(1, floor, into / length);
@@ -132,6 +139,7 @@ struct OneCycle {
 
   double operator()(Index step) const {
     detail::require_at_least("total", total, 1);
+    detail::require_at_least("the step", step, 0);
     if (!(rise >= 0 && rise <= 1)) fail("schedule", "rise must be from 0 to 1, but is ", rise);
     const auto at = static_cast<double>(step), last = static_cast<double>(total - 1);
     const double peak = rise * static_cast<double>(total) - 1;

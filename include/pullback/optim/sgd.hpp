@@ -36,7 +36,7 @@ struct SgdRule {
     W lr, decay, momentum, intake;
     bool nesterov;
 
-    Update(const Options& options, const StepContext& step)
+    PULLBACK_HOST_DEVICE Update(const Options& options, const StepContext& step)
         : lr(static_cast<W>(step.lr)),
           decay(static_cast<W>(step.weight_decay)),
           momentum(static_cast<W>(options.momentum)),

@@ -17,7 +17,7 @@ struct Rules {
   Index sequence_count, heads, queries, keys, least_distance, most_distance;
   W scale, softcap, kept_scale;
   float dropout;
-  RandomKey dropout_key;
+  LiveKey dropout_key;
   Rows products, bias, mask;
   W *row_max, *row_sum;
 };
@@ -84,7 +84,9 @@ class Query {
   PULLBACK_DEVICE W kept(Index j) const {
     if (rules_.dropout == 0) return 1;
     const std::size_t place = to_size(i_ * rules_.keys + j);
-    return unit_number<float>(rules_.dropout_key.words(place / 4), place % 4) < rules_.dropout ? 0 : rules_.kept_scale;
+    return unit_number<float>(rules_.dropout_key.get().words(place / 4), place % 4) < rules_.dropout
+               ? 0
+               : rules_.kept_scale;
   }
 
  private:
@@ -104,8 +106,8 @@ class Call {
   Call(const AttentionPlan& plan, const AttentionOperands& inputs)
       : precision(inputs.query.type == DType::BFloat16 ? DType::BFloat16 : dtype_of<W>),
         plan_(plan),
-        sequences_(uploaded(plan.sequences)),
-        slopes_(uploaded(plan.slopes)),
+        sequences_(plan.sequences),
+        slopes_(plan.slopes),
         query_(stacked(inputs.query)),
         products_(dots(query_.view(), inputs.key)) {}
 
@@ -114,8 +116,8 @@ class Call {
   View query() const { return query_.view(); }
 
   Rules<W> rules(View bias, View mask, const AttentionResults& results) const {
-    return {sequences_.as<AttentionSequence>(),
-            plan_.slopes.empty() ? nullptr : slopes_.as<double>(),
+    return {sequences_.data(),
+            plan_.slopes.empty() ? nullptr : slopes_.data(),
             std::ssize(plan_.sequences),
             plan_.heads(),
             plan_.queries,
@@ -126,7 +128,7 @@ class Call {
             static_cast<W>(plan_.softcap),
             static_cast<W>(plan_.kept_scale),
             plan_.dropout,
-            plan_.dropout_key,
+            plan_.dropout > 0 ? LiveKey(plan_.dropout_key) : LiveKey(),
             Rows(products_.view()),
             by_score(bias),
             by_score(mask),
@@ -175,15 +177,10 @@ class Call {
   }
 
  private:
-  template <class T>
-  static Buffer uploaded(const PoolVector<T>& values) {
-    Buffer bytes({std::ssize(values), sizeof(T)}, DType::Bool);
-    upload(values.data(), bytes.view().data, values.size() * sizeof(T));
-    return bytes;
-  }
-
   const AttentionPlan& plan_;
-  Buffer sequences_, slopes_, query_, products_;
+  Table<AttentionSequence> sequences_;
+  Table<double> slopes_;
+  Buffer query_, products_;
 };
 
 template <class W>

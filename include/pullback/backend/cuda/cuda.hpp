@@ -6,6 +6,7 @@
 #include <pullback/backend/cuda/combine.hpp>
 #include <pullback/backend/cuda/conv1d.hpp>
 #include <pullback/backend/cuda/experts.hpp>
+#include <pullback/backend/cuda/graph.hpp>
 #include <pullback/backend/cuda/norm.hpp>
 #include <pullback/backend/cuda/rope.hpp>
 #include <pullback/backend/cuda/softmax.hpp>

@@ -9,7 +9,7 @@
 #endif
 
 #include <pullback/backend/cuda/device/blas.hpp>
-#include <pullback/backend/cuda/device/graph.hpp>
 #include <pullback/backend/cuda/device/launch.hpp>
 #include <pullback/backend/cuda/device/radix_sort.hpp>
+#include <pullback/backend/cuda/device/recording.hpp>
 #include <pullback/backend/cuda/device/tile_product.hpp>

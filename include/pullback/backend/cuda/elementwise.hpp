@@ -1,6 +1,7 @@
 // Elementwise functors, and the copies and random numbers that are made the same way.
 #pragma once
 
+#include <pullback/backend/cuda/refreshed.hpp>
 #include <pullback/backend/cuda/space.hpp>
 #include <pullback/core/backend.hpp>
 
@@ -101,8 +102,9 @@ void random_uniform(RandomKey key, View out) {
   constexpr Index per_block = 16 / sizeof(W);
   W* const values = out.as<W>();
   const Index count = out.size();
+  const LiveKey live(key);
   for_each(ceil_div(count, per_block), [=] PULLBACK_DEVICE(Index block) {
-    const std::array<std::uint32_t, 4> words = key.words(to_size(block));
+    const std::array<std::uint32_t, 4> words = live.get().words(to_size(block));
     for (Index i = 0; i < per_block && block * per_block + i < count; ++i)
       values[block * per_block + i] = unit_number<W>(words, to_size(i));
   });

@@ -11,7 +11,7 @@ PULLBACK_SHARED inline constinit std::atomic<bool> is_checking_ids_at_once{false
 inline void check_ids_at_once(bool on = true) { is_checking_ids_at_once = on; }
 
 struct IdCheck {
-  IdRule rule;
+  Rule rule;
   Fault* destination = fault();
 
   PULLBACK_DEVICE bool is_in_range(Index id) const { return id >= rule.first && id < rule.end; }

@@ -13,7 +13,7 @@ struct Indexing {
   Indexing(std::string_view op, View index, View indexed, int axis)
       : distinct(index.shape()),
         repeated(Shape::filled(index.rank(), 1)),
-        check{IdRule{IdRule::Kind::Position, 0, indexed.size(axis), axis, indexed.shape()}.of(op)} {
+        check{Rule{Rule::Kind::Position, 0, indexed.size(axis), axis, indexed.shape()}.of(op)} {
     for (int other = 0; other < index.rank(); ++other)
       if (other != axis && index.stride(other) == 0 && index.size(other) > 1)
         std::swap(distinct[other], repeated[other]);

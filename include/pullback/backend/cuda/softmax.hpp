@@ -79,7 +79,7 @@ struct Labels {
         weights(Row::of(class_weights)),
         kept(static_cast<W>(1 - plan.smoothing)),
         spread(static_cast<W>(plan.smoothing / static_cast<double>(classes))),
-        check{IdRule{IdRule::Kind::Target, 0, classes, plan.ignore_index}.of("cross_entropy")} {}
+        check{Rule{Rule::Kind::Target, 0, classes, plan.ignore_index}.of("cross_entropy")} {}
 
   /// Negative for a row that is ignored, as one with a bad target is too.
   PULLBACK_DEVICE Index target(Index i, bool reports) const {

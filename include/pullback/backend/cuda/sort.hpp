@@ -130,7 +130,7 @@ PULLBACK_DEVICE Index first_past(Index count, const F& is_past) {
 template <class Key = std::uint64_t>
 void group(std::string_view op, View ids, Index first, GroupsView groups) {
   const Index rows = ids.size(0), count = groups.offsets.size(0) - 1;
-  const IdCheck check{IdRule{IdRule::Kind::Group, first, first + count}.of(op)};
+  const IdCheck check{Rule{Rule::Kind::Group, first, first + count}.of(op)};
   const Row id_of = Row::of(ids);
   const Sorting<Key> sorting(op, rows, to_size(count), [=] PULLBACK_DEVICE(Index row) {
     const auto id = id_of.get<Index>(row);

@@ -152,6 +152,21 @@ class Buffer {
   DType type_;
 };
 
+/// Values of any plain type on the device, for the length of a scope.
+template <class T>
+class Table {
+ public:
+  explicit Table(std::size_t count) : storage_(allocate(count * sizeof(T))) {}
+  explicit Table(std::span<const T> host) : Table(host.size()) {
+    upload(host.data(), storage_->data, host.size_bytes());
+  }
+
+  T* data() const { return reinterpret_cast<T*>(storage_->data); }
+
+ private:
+  Counted<Storage> storage_;
+};
+
 /// With its last two axes exchanged.
 inline Layout transposed(Layout layout) {
   std::swap(layout.shape[-1], layout.shape[-2]);

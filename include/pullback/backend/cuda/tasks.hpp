@@ -1,8 +1,10 @@
 // Plain descriptions of what kernels ask of the device layer, and of what it reports back.
 #pragma once
 
+#include <atomic>
 #include <compare>
 #include <pullback/backend/cuda/elements.hpp>
+#include <pullback/backend/plans/step.hpp>
 
 namespace pullback::cuda {
 
@@ -34,23 +36,26 @@ struct TileProduct {
   Index rows, cols, depth;
 };
 
-/// What ids must be, and the words for one that is not.
-struct IdRule {
-  enum class Kind : std::uint8_t { Position, Group, Target };
+/// What a value on the device must be, and the words for one that is not.
+struct Rule {
+  enum class Kind : std::uint8_t { Position, Group, Target, FiniteGradient, StepCount };
 
   Kind kind;
-  Index first, end;
-  Index detail = 0;  // the axis of a Position, or the Target that is ignored
+  Index first = 0, end = 0;  // of the ids
+  Index detail = 0;          // the axis of a Position, or the Target that is ignored
   Shape indexed{};
   std::array<char, 48> op{};
+  const char* parameter = nullptr;  // on the host, for as long as the process lives
 
-  IdRule of(std::string_view name) const {
-    IdRule named = *this;
+  Rule of(std::string_view name) const {
+    Rule named = *this;
     name.copy(named.op.data(), op.size() - 1);
     return named;
   }
 
   [[noreturn]] void reject(Index id, Index position) const {
+    if (kind == Kind::FiniteGradient) pullback::detail::fail_not_finite(op.data(), parameter, position);
+    if (kind == Kind::StepCount) pullback::detail::fail_step_count(op.data(), id);
     if (kind == Kind::Position)
       fail(op.data(), "index ", id, " at position ", position, " is out of range for axis ", detail, " of ", indexed);
     if (kind == Kind::Group)
@@ -60,13 +65,26 @@ struct IdRule {
   }
 };
 
-/// The first bad id that kernels have met since the last wait.
+/// The first error that kernels have met since the last wait.
 struct Fault {
   enum State : int { None, BeingWritten, Written };
 
   int state = None;
-  IdRule rule{};
-  Index id = 0, position = 0;
+  Rule rule{};
+  Index value = 0, position = 0;
 };
+
+/// How many errors have come late: from a wait, or from a replay that was not launched.
+PULLBACK_SHARED inline constinit std::atomic<Index> late_errors{0};
+
+/// Throws the error that kernels have left, if they have.
+inline void throw_fault(Fault& fault) {
+  const std::atomic_ref state(fault.state);
+  if (state != Fault::Written) return;
+  const Fault found = fault;
+  ++late_errors;
+  state = Fault::None;
+  found.rule.reject(found.value, found.position);
+}
 
 }  // namespace pullback::cuda

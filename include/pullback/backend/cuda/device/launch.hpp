@@ -75,13 +75,15 @@ void for_each_row(Index rows, Index width, const F& f) {
   check(cudaGetLastError(), "a kernel's launch");
 }
 
-/// `host` may change as soon as this returns. A few bytes travel as kernel arguments, which waits for nothing and which
-/// a graph captures by value.
+/// `host` may change as soon as this returns. A few bytes travel as kernel arguments, which a graph captures by value.
 inline void upload(const void* host, std::byte* to, std::size_t bytes) {
   launch_detail::Parcel parcel{};
-  if (bytes > 8 * parcel.bytes.size() && !is_capturing()) {
-    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream()), "cudaMemcpyAsync");
-    check(cudaStreamSynchronize(stream()), "work on the device");  // pinned memory is read only when the copy runs
+  if (bytes > parcel.bytes.size() && !is_capturing()) {
+    cudaPointerAttributes source{};
+    check(cudaPointerGetAttributes(&source, host), "cudaPointerGetAttributes");
+    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyDefault, stream()), "cudaMemcpyAsync");
+    // The driver has staged ordinary memory by now. It reads pinned memory only when the copy runs.
+    if (source.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(stream()), "work on the device");
     return;
   }
   for (std::size_t first = 0; first < bytes; first += parcel.bytes.size()) {
@@ -92,11 +94,16 @@ inline void upload(const void* host, std::byte* to, std::size_t bytes) {
   }
 }
 
-/// Leaves a bad id for the next wait to throw, unless one is there already.
-__device__ inline void report(Fault* fault, const IdRule& rule, Index id, Index position) {
+/// Whether a kernel before this one has left an error that has yet to be thrown.
+__device__ inline bool is_pending(const Fault* fault) {
+  return *static_cast<const volatile int*>(&fault->state) != Fault::None;
+}
+
+/// Leaves an error for the next wait to throw, unless one is there already.
+__device__ inline void report(Fault* fault, const Rule& rule, Index value, Index position) {
   if (atomicCAS(&fault->state, Fault::None, Fault::BeingWritten) != Fault::None) return;
   fault->rule = rule;
-  fault->id = id;
+  fault->value = value;
   fault->position = position;
   __threadfence_system();
   atomicExch(&fault->state, Fault::Written);

@@ -4,8 +4,8 @@
 #include <cuda_runtime.h>
 
 #include <mutex>
+#include <pullback/backend/cuda/memory.hpp>
 #include <pullback/backend/cuda/tasks.hpp>
-#include <pullback/core/storage.hpp>
 
 namespace pullback::cuda {
 
@@ -25,6 +25,7 @@ inline bool is_available() {
 
 struct Context {
   cudaStream_t stream = nullptr;
+  cudaStream_t side_stream = nullptr;  // for allocations that a graph must not capture
   cudaMemPool_t pool = nullptr;
   Fault* fault = nullptr;  // in host memory that kernels can write to
   std::mutex fault_mutex;
@@ -34,7 +35,8 @@ struct Context {
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
     check(cudaGetDevice(&properties.location.id), "cudaGetDevice");
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+    for (cudaStream_t* made : {&stream, &side_stream})
+      check(cudaStreamCreateWithFlags(made, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
     check(cudaMemPoolCreate(&pool, &properties), "cudaMemPoolCreate");
     // By default a pool gives its memory back at every wait.
     std::uint64_t kept = std::numeric_limits<std::uint64_t>::max();
@@ -56,37 +58,34 @@ inline cudaStream_t stream() { return context().stream; }
 
 inline Fault* fault() { return context().fault; }
 
-inline bool is_capturing() {
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(stream(), &status), "cudaStreamIsCapturing");
-  return status != cudaStreamCaptureStatusNone;
-}
-
-/// Waits for all queued work, and throws if any of it failed or met a bad id.
+/// Waits for all queued work, and throws if any of it failed or met a bad id or gradient.
 inline void wait() {
-  if (is_capturing()) fail("cuda", "a graph that is being captured cannot wait for the device or read a value");
+  require_not_capturing();
   check(cudaStreamSynchronize(stream()), "work on the device");
   const std::lock_guard lock(context().fault_mutex);
-  const std::atomic_ref state(fault()->state);
-  if (state != Fault::Written) return;
-  const Fault found = *fault();
-  state = Fault::None;
-  found.rule.reject(found.id, found.position);
+  throw_fault(*fault());
 }
 
 /// Gives the memory that the pool keeps for reuse back to the driver.
 inline void release_memory() {
+  require_not_capturing();
   check(cudaStreamSynchronize(stream()), "work on the device");
   check(cudaMemPoolTrimTo(context().pool, 0), "cudaMemPoolTrimTo");
 }
 
 /// Memory that work queued from now on may use. It returns to the pool once the work queued before its release is done.
-inline Counted<Storage> allocate(std::size_t bytes) {
-  Counted<Storage> storage = Storage::on_host(0);
+inline Counted<Storage> new_block(std::size_t bytes) {
+  Counted<Storage> storage(new (PoolAllocator<Storage>{}.allocate(1)) Storage);
+  storage->dispose = [](Storage* header) {
+    // A destructor cannot throw. This fails once the runtime has shut down, or after a failure that `wait` reports.
+    if (header->data != nullptr && cudaFreeAsync(header->data, stream()) != cudaSuccess)
+      static_cast<void>(cudaGetLastError());
+    PoolAllocator<Storage>{}.deallocate(header, 1);
+  };
   void* memory = nullptr;
+  const cudaStream_t order = is_capturing() ? context().side_stream : stream();
   const auto is_out_of_memory = [&] {
-    const cudaError_t status =
-        cudaMallocFromPoolAsync(&memory, std::max<std::size_t>(bytes, 1), context().pool, stream());
+    const cudaError_t status = cudaMallocFromPoolAsync(&memory, std::max<std::size_t>(bytes, 1), context().pool, order);
     if (status != cudaErrorMemoryAllocation) return check(status, "cudaMallocFromPoolAsync"), false;
     static_cast<void>(cudaGetLastError());
     return true;
@@ -94,17 +93,14 @@ inline Counted<Storage> allocate(std::size_t bytes) {
   if (is_out_of_memory() && (is_capturing() || (release_memory(), is_out_of_memory())))
     fail("memory", "cannot allocate ", bytes, " bytes on the GPU");
   storage->data = static_cast<std::byte*>(memory);
-  storage->bytes = bytes;
-  storage->dispose = [](Storage* header) {
-    // A destructor cannot throw. This fails once the runtime has shut down, or after a failure that `wait` reports.
-    if (cudaFreeAsync(header->data, stream()) != cudaSuccess) static_cast<void>(cudaGetLastError());
-    detail::pool_free(header, detail::block_alignment);
-  };
+  if (is_capturing()) check(cudaStreamSynchronize(order), "cudaStreamSynchronize");
   return storage;
 }
 
+inline Counted<Storage> allocate(std::size_t bytes) { return lease(bytes, new_block); }
+
 inline void download(const std::byte* from, void* host, std::size_t bytes) {
-  if (is_capturing()) wait();  // throws
+  require_not_capturing();
   check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream()), "cudaMemcpyAsync");
   wait();
 }

@@ -1,19 +1,18 @@
-// Work that is captured once and replayed with one launch.
+// Device work that is captured once and launched as a whole: a CUDA graph.
 #pragma once
 
-#include <concepts>
-#include <pullback/backend/cuda/device/runtime.hpp>
+#include <pullback/backend/cuda/device/blas.hpp>
 
 namespace pullback::cuda {
 
-/// The device work of one call of a function. Inputs and results live in tensors that were made beforehand and that
-/// outlive the graph: the function reads and `assign`s them, and frees every tensor that it makes, and no other.
-/// Host values, random keys among them, are frozen. No other thread may use the backend during the capture.
-class Graph {
+class Recording {
  public:
+  Recording() = default;
+
   /// Runs `f` on the host, but none of its work on the device.
-  template <std::invocable F>
-  explicit Graph(const F& f) {
+  explicit Recording(const std::function<void()>& f) {
+    blas_detail::library();  // making a handle may wait for the whole device
+    // In the relaxed mode, `f` may allocate on another stream, and load kernels.
     check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
     cudaGraph_t graph = nullptr;
     try {
@@ -30,10 +29,10 @@ class Graph {
     executable_.reset(executable);
   }
 
-  /// Queues the work.
-  void replay() const { check(cudaGraphLaunch(executable_.get(), stream()), "cudaGraphLaunch"); }
+  void launch() const { check(cudaGraphLaunch(executable_.get(), stream()), "cudaGraphLaunch"); }
 
  private:
+  /// Launches that are still running finish first.
   struct Destroy {
     void operator()(cudaGraph_t graph) const { static_cast<void>(cudaGraphDestroy(graph)); }
     void operator()(cudaGraphExec_t graph) const { static_cast<void>(cudaGraphExecDestroy(graph)); }
