@@ -216,6 +216,20 @@ struct FaultySquare {
   X define(const X& x) const { return x * x * in_definition; }
 };
 
+TEST_CASE("gradcheck calls the very function that it is given") {
+  struct Counting {
+    std::unique_ptr<int> cannot_be_copied;
+    int calls = 0;
+    X operator()(const X& x) { return ++calls, x * x; }
+    X operator()(const std::vector<X>& xs) { return (*this)(xs[0]); }
+  } f;
+  CHECK(pb::gradcheck(f, random_values({2})));
+  const int calls = f.calls;
+  CHECK(calls > 0);
+  CHECK(pb::gradcheck(f, std::vector{random_values({2})}));
+  CHECK(f.calls == 2 * calls);
+}
+
 TEST_CASE("gradcheck names the mode that is wrong") {
   const auto check = [](FaultySquare op) {
     return pb::gradcheck([&](const X& x) { return pb::record(op, x); }, random_values({3})).failures;

@@ -118,14 +118,13 @@ class Gradcheck {
 
 /// Checks `f`, which maps a vector of double tensors to one, at `inputs`. It must be smooth there, and not random.
 template <class B, std::invocable<const std::vector<Tensor<double, B>>&> F>
-GradcheckReport gradcheck(const F& f, const std::vector<Tensor<double, B>>& inputs,
-                          const GradcheckOptions& options = {}) {
-  return detail::Gradcheck<B>(inputs, options).run(f);
+GradcheckReport gradcheck(F&& f, const std::vector<Tensor<double, B>>& inputs, const GradcheckOptions& options = {}) {
+  return detail::Gradcheck<B>(inputs, options).run(std::ref(f));
 }
 
 /// The same for `f(inputs...)`.
 template <class F, class B, std::same_as<Tensor<double, B>>... Rest>
-GradcheckReport gradcheck(const F& f, const Tensor<double, B>& first, const Rest&... rest) {
+GradcheckReport gradcheck(F&& f, const Tensor<double, B>& first, const Rest&... rest) {
   const auto on_vector = [&]<std::size_t... I>(std::index_sequence<I...>) {
     return [&](const std::vector<Tensor<double, B>>& inputs) { return f(inputs[I]...); };
   }(std::make_index_sequence<1 + sizeof...(Rest)>{});
