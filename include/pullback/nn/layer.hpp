@@ -69,7 +69,7 @@ void unfreeze(const M& model, const Selector& only = {}) {
 /// Sets the `training` member of the model and of each layer in it that has one. Layers start in training.
 template <class M>
 void train(M& model, bool training = true) {
-  for_each_part(model, [&](const std::string& /*name*/, [[maybe_unused]] auto& part) {
+  for_each_part<detail::NoPath>(model, [&](detail::NoPath, [[maybe_unused]] auto& part) {
     if constexpr (requires { part.training = training; }) part.training = training;
   });
 }

@@ -48,12 +48,12 @@ void for_each_adaptable(M& model, const F& f) {
   });
 }
 
-inline Selector adapter_tensors() { return named({"lora_A", "lora_B"}); }
+inline bool is_adapter(const NamedTensor& x) { return is_named(x, "lora_A") || is_named(x, "lora_B"); }
 
 /// The adapters' tensors alone, under their names in the model.
 template <class M>
 NamedTensors lora_state(const M& model) {
-  return partition(state(model), adapter_tensors())[0];
+  return partition(state(model), is_adapter)[0];
 }
 
 /// Gives the chosen weights adapters, which change nothing until trained, and freezes all else in the model.
@@ -73,7 +73,7 @@ void add_lora(M& model, Rng& rng, const LoraOptions& options = {}) {
   for_each_adaptable(model, [&](const NamedTensor& weight, auto& /*typed*/, auto& adapter) {
     if (is_chosen(weight)) adapter.emplace(weight.tensor.shape(), rng, options);
   });
-  freeze(model, std::not_fn(adapter_tensors()));
+  freeze(model, std::not_fn(is_adapter));
 }
 
 /// Folds each adapter into its weight and removes it. The weight is a new tensor, so whatever was tied to the old one

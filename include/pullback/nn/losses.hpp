@@ -1,6 +1,7 @@
 // Losses other than cross-entropy on class ids. All are computed and returned in the Work type.
 #pragma once
 
+#include <pullback/ops/creation.hpp>
 #include <pullback/ops/cross_entropy.hpp>
 
 namespace pullback {
@@ -165,7 +166,7 @@ WorkTensor<X> info_nce(const X& queries, const OperandOf<X>& keys, InfoNce optio
   };
   const WorkTensor<X> logits = linear(direction(queries) / options.temperature, direction(keys));
   if (count == 0) return detail::reduce_losses(sum(logits, 1), options.reduction);
-  const auto partners = TensorLike<std::int64_t, X>::from({count}, std::views::iota(Index{0}, count));
+  const auto partners = arange<std::int64_t, typename X::BackendType>(count);
   WorkTensor<X> loss = cross_entropy(logits, partners, {.reduction = options.reduction});
   if (!options.symmetric) return loss;
   return (loss + cross_entropy(transpose(slice(logits, 1, 0, count)), partners, {.reduction = options.reduction})) / 2;

@@ -5,7 +5,6 @@
 #include <functional>
 #include <pullback/autodiff/primitives.hpp>
 #include <string>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -26,17 +25,22 @@ using Selector = std::function<bool(const NamedTensor&)>;
 /// Has two axes or more: a weight, as against a bias or a norm's scale.
 inline bool is_matrix(const NamedTensor& x) { return x.tensor.rank() >= 2; }
 
-/// Chooses the tensors whose paths contain one of `parts` as whole names: "layers.1" is not in "layers.10.bias".
-inline Selector named(std::vector<std::string> parts) {
+/// Whether its path contains `part` as whole names: "layers.1" is not in "layers.10.bias".
+inline bool is_named(const NamedTensor& x, std::string_view part) {
+  return detail::join({".", x.name, "."}).find(detail::join({".", part, "."})) != std::string::npos;
+}
+
+/// Chooses the tensors that are named by any of `parts`.
+template <class Parts = std::vector<std::string>>
+Selector named(std::type_identity_t<Parts> parts) {
   return [parts = std::move(parts)](const NamedTensor& x) {
-    const std::string path = '.' + x.name + '.';
-    return std::ranges::any_of(
-        parts, [&](const std::string& part) { return path.find('.' + part + '.') != std::string::npos; });
+    return std::any_of(parts.begin(), parts.end(), [&](const std::string& part) { return is_named(x, part); });
   };
 }
 
 /// The chosen tensors and the others, each in order: `auto [matrices, rest] = partition(parameters(model), is_matrix)`.
-inline std::array<NamedTensors, 2> partition(const NamedTensors& tensors, const Selector& is_chosen) {
+template <std::predicate<const NamedTensor&> F>
+std::array<NamedTensors, 2> partition(const NamedTensors& tensors, const F& is_chosen) {
   std::array<NamedTensors, 2> halves;
   for (const NamedTensor& x : tensors) halves[is_chosen(x) ? 0 : 1].push_back(x);
   return halves;
@@ -54,9 +58,15 @@ inline constexpr bool is_optional = false;
 template <class X>
 inline constexpr bool is_optional<std::optional<X>> = true;
 
-inline std::string join_path(const std::string& path, std::string_view name) {
-  return path + (path.empty() || name.empty() ? "" : ".") + std::string(name);
+inline std::string join_path(std::string path, std::string_view name) {
+  if (!path.empty() && !name.empty()) path += '.';
+  path += name;
+  return path;
 }
+
+/// In place of a path, for a walk that needs no names. Such a walk makes no heap allocation.
+struct NoPath {};
+inline NoPath join_path(NoPath none, std::string_view /*name*/) { return none; }
 
 template <class B>
 bool is_real_on(const AnyTensor& x) {
@@ -83,10 +93,10 @@ concept Module = requires(M& model) { model.visit(detail::IgnoreMembers{}); };
 
 /// Calls `f(path, part)` for `x` and for every layer and defined tensor inside it, each layer before its members.
 /// A member with an empty name adds nothing to the path.
-template <class X, class F>
-void for_each_part(X& x, const F& f, const std::string& path = {}) {
+template <class Path = std::string, class X, class F>
+void for_each_part(X& x, const F& f, const std::type_identity_t<Path>& path = {}) {
   const auto descend = [&](std::string_view name, auto& member) {
-    for_each_part(member, f, detail::join_path(path, name));
+    for_each_part<Path>(member, f, detail::join_path(path, name));
   };
   if constexpr (AnyOperand<X>) {
     if (x.defined()) f(path, x);
@@ -94,9 +104,10 @@ void for_each_part(X& x, const F& f, const std::string& path = {}) {
     f(path, x);
     x.visit(descend);
   } else if constexpr (detail::is_optional<X>) {
-    if (x) for_each_part(*x, f, path);
+    if (x) for_each_part<Path>(*x, f, path);
   } else {
-    static_assert(std::ranges::range<X>, "a member is a tensor, a struct with visit, or a vector or optional of them");
+    static_assert(
+        requires { std::begin(x); }, "a member is a tensor, a struct with visit, or a vector or optional of them");
     for (std::size_t i = 0; auto& each : x) descend(std::to_string(i++), each);
   }
 }
@@ -115,11 +126,14 @@ NamedTensors state(const M& model) {
 /// The tensors that require a gradient. A tied one stands once, under its first name.
 template <class M>
 NamedTensors parameters(const M& model) {
-  NamedTensors all = state(model);
-  std::unordered_set<TensorId> seen;
-  std::erase_if(all,
-                [&](const NamedTensor& x) { return !x.tensor.requires_grad() || !seen.insert(x.tensor.id()).second; });
-  return all;
+  NamedTensors trained;
+  detail::SlotTable seen;
+  for (const auto& x : state(model)) {
+    if (!x.tensor.requires_grad() || seen.find(x.tensor.id()) != detail::no_slot) continue;
+    seen.insert(x.tensor.id(), 0);
+    trained.push_back(x);
+  }
+  return trained;
 }
 
 /// A deep copy of a tensor or a model, which keeps ties and `requires_grad`. A leaf's copy is a new leaf;
@@ -127,10 +141,15 @@ NamedTensors parameters(const M& model) {
 template <std::copy_constructible M>
 M clone(const M& model) {
   M twin = model;
-  std::unordered_map<TensorId, AnyTensor> copies;
-  for_each_part(twin, [&]<class X>(const std::string& /*name*/, [[maybe_unused]] X& part) {
+  PoolVector<AnyTensor> copies;
+  detail::SlotTable places;  // in `copies`, by the original's id
+  for_each_part<detail::NoPath>(twin, [&]<class X>(detail::NoPath, [[maybe_unused]] X& part) {
     if constexpr (AnyOperand<X>) {
-      AnyTensor& copy = copies[part.id()];
+      if (places.find(part.id()) == detail::no_slot) {
+        places.insert(part.id(), static_cast<detail::SlotIndex>(copies.size()));
+        copies.emplace_back();
+      }
+      AnyTensor& copy = copies[to_size(places.find(part.id()))];
       if constexpr (RealOperand<X>) {
         if (!copy.defined() && !part.requires_grad() && is_tracked("clone", part)) copy = pullback::copy(part);
       }

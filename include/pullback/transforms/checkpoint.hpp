@@ -45,6 +45,7 @@ class RepeatableCall final : public Repeatable {
 /// The steps that one tape records during one checkpointed call. Its stand-ins own it.
 class Segment final : public Deferral, public std::enable_shared_from_this<Segment> {
  public:
+  template <class Call>
   class Recording;
 
   Segment(Tape& tape, std::shared_ptr<Repeatable> call)
@@ -133,6 +134,7 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
 };
 
 /// The scope of a first run: a segment on each tape that can do without the call's saved results.
+template <class Call>
 class Segment::Recording {
  public:
   static bool is_needed() {
@@ -141,7 +143,7 @@ class Segment::Recording {
     return any;
   }
 
-  explicit Recording(std::shared_ptr<Repeatable> call) : call_(std::move(call)) {
+  explicit Recording(std::shared_ptr<Call> call) : call_(std::move(call)) {
     for_each_candidate(
         [&](Tape& tape) { segments_.push_back(std::allocate_shared<Segment>(PoolAllocator<Segment>{}, tape, call_)); });
     for (const auto& segment : segments_) segment->tape_.deferral_ = segment.get();
@@ -163,7 +165,7 @@ class Segment::Recording {
       if (!level->is_paused() && static_cast<Tape*>(level)->deferral_ == nullptr) f(*static_cast<Tape*>(level));
   }
 
-  std::shared_ptr<Repeatable> call_;
+  std::shared_ptr<Call> call_;
   PoolVector<std::shared_ptr<Segment>> segments_;
   Journal::Run run_{call_->journal};
 };
@@ -176,9 +178,9 @@ template <class F, class... Arguments>
   requires std::invocable<F&, Arguments&...> && std::copy_constructible<std::decay_t<F>>
 std::invoke_result_t<F&, Arguments&...> checkpoint(F&& f, Arguments&&... arguments) {
   using Call = detail::RepeatableCall<std::decay_t<F>, std::decay_t<Arguments>...>;
-  std::optional<detail::Segment::Recording> recording;
-  if (detail::Segment::Recording::is_needed())
-    recording.emplace(std::allocate_shared<Call>(PoolAllocator<Call>{}, f, arguments...));
+  using Recording = detail::Segment::Recording<detail::Repeatable>;
+  std::optional<Recording> recording;
+  if (Recording::is_needed()) recording.emplace(std::allocate_shared<Call>(PoolAllocator<Call>{}, f, arguments...));
   return std::invoke(f, arguments...);
 }
 

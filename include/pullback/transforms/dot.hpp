@@ -4,7 +4,7 @@
 #include <cmath>
 #include <pullback/autodiff/primitives.hpp>
 #include <string>
-#include <unordered_map>
+#include <vector>
 
 namespace pullback {
 
@@ -17,20 +17,33 @@ class TensorNames {
   };
 
   TensorNames() = default;
-  TensorNames(std::initializer_list<Entry> entries) : TensorNames(std::span(entries.begin(), entries.size())) {}
+  template <class = void>
+  TensorNames(std::initializer_list<Entry> entries) {
+    add(entries);
+  }
   template <std::ranges::input_range Range>
   TensorNames(const Range& entries) {
-    for (const auto& [name, tensor] : entries) names_.try_emplace(tensor.id(), name);
+    add(entries);
   }
 
   /// Empty if the tensor has none.
   std::string_view of(TensorId id) const {
-    const auto entry = names_.find(id);
-    return entry == names_.end() ? std::string_view() : entry->second;
+    const detail::SlotIndex place = places_.find(id);
+    return place == detail::no_slot ? std::string_view() : names_[to_size(place)];
   }
 
  private:
-  std::unordered_map<TensorId, std::string> names_;
+  /// A tied tensor keeps its first name.
+  void add(const auto& entries) {
+    for (const auto& [name, tensor] : entries) {
+      if (places_.find(tensor.id()) != detail::no_slot) continue;
+      places_.insert(tensor.id(), static_cast<detail::SlotIndex>(names_.size()));
+      names_.emplace_back(name);
+    }
+  }
+
+  detail::SlotTable places_;  // in `names_`
+  std::vector<std::string> names_;
 };
 
 namespace detail {
@@ -47,9 +60,9 @@ inline std::string dot_text(std::string_view text) {
   return escaped;
 }
 
-using NormsById = std::unordered_map<TensorId, double>;
-
-inline std::string draw(const Tape& tape, const TensorNames& names, const NormsById& norms) {
+/// `remark(i)` is added to the label of slot i.
+template <class Remark>
+std::string draw(const Tape& tape, const TensorNames& names, const Remark& remark) {
   const std::span<const Slot> slots = tape.slots();
   const std::span<const Step> steps = tape.steps();
   PoolVector<const Step*> makers(slots.size());
@@ -67,13 +80,13 @@ inline std::string draw(const Tape& tape, const TensorNames& names, const NormsB
     if (maker != nullptr) label += join({maker - steps.data(), ": ", maker->op, '\n'});
     label += join({slot.type, ' ', slot.shape});
     if (maker != nullptr) label += join({"\nsaves ", SavedBytes::of(maker->node), " bytes"});
-    if (const auto norm = norms.find(slot.id); norm != norms.end()) label += join({"\ngradient norm ", norm->second});
+    label += remark(i);
     dot += join({"  t", i, " [shape=", maker != nullptr ? "box" : "ellipse", ", label=\"", dot_text(label), "\"];\n"});
   }
   for (const Step& step : steps)
     for (const SlotIndex input : step.inputs)
       if (input != no_slot) dot += join({"  t", input, " -> t", step.output, ";\n"});
-  return dot + "}\n";
+  return dot += "}\n";
 }
 
 /// The norms of the gradients of all a tape's tensors.
@@ -81,39 +94,50 @@ class NormCollector final : Observer {
  public:
   explicit NormCollector(const Tape& tape) : tape_(tape) {}
 
-  const NormsById& with_leaves(const Gradients& returned) {
-    for (const Slot& slot : tape_.slots()) {
-      const auto* entry = std::ranges::lower_bound(returned, slot.id, {}, &Gradients::Entry::id);
-      if (entry != returned.end() && entry->id == slot.id) note(slot, entry->gradient);
-    }
-    return norms_;
+  /// Steps report their outputs' gradients; this adds those of the leaves.
+  void add_returned(const Gradients& returned) {
+    SlotTable places;
+    for (SlotIndex i = 0; const Slot& slot : tape_.slots()) places.insert(slot.id, i++);
+    for (const auto& [id, gradient] : returned) note(places.find(id), gradient);
+  }
+
+  std::string remark(std::size_t slot) const {
+    return slot >= norms_.size() || norms_[slot] < 0 ? "" : join({"\ngradient norm ", norms_[slot]});
   }
 
  private:
   void see(const ForwardEvent& /*event*/) override {}
-  void see(const BackwardEvent& event) override { note(event.slots[to_size(event.step.output)], event.dy); }
+  void see(const BackwardEvent& event) override {
+    if (event.slots.data() == tape_.slots().data()) note(event.step.output, event.dy);
+  }
 
-  void note(const Slot& slot, const AnyTensor& gradient) {
+  void note(SlotIndex slot, const AnyTensor& gradient) {
+    if (norms_.empty()) norms_ = PoolVector<double>(tape_.slots().size(), -1);
     double norm = 0;
-    for (const double value : host_values(gradient, *slot.rules)) norm = std::hypot(norm, value);
-    norms_[slot.id] = norm;
+    for (const double value : host_values(gradient, *tape_.slots()[to_size(slot)].rules))
+      norm = std::hypot(norm, value);
+    norms_[to_size(slot)] = norm;
   }
 
   const Tape& tape_;
-  NormsById norms_;
+  PoolVector<double> norms_;  // by slot; negative where there is no gradient
 };
 
 }  // namespace detail
 
 /// The tape in the DOT language: each op with its place, its output's shape and the bytes that it saves.
-inline std::string to_dot(const Tape& tape, const TensorNames& names = {}) { return detail::draw(tape, names, {}); }
+template <std::same_as<Tape> T>
+std::string to_dot(const T& tape, const TensorNames& names = {}) {
+  return detail::draw(tape, names, [](std::size_t /*slot*/) { return ""; });
+}
 
 /// The same with the norm of each gradient of `loss`. This closes the tape, but leaves `backward` still to be called.
 template <RealOperand X>
 std::string to_dot(Tape& tape, const X& loss, const TensorNames& names = {}) {
   detail::NormCollector norms(tape);
   const NoGrad only_a_look;
-  return detail::draw(tape, names, norms.with_leaves(tape.backward(loss, {.keep = true})));
+  norms.add_returned(tape.backward(loss, {.keep = true}));
+  return detail::draw(tape, names, [&](std::size_t slot) { return norms.remark(slot); });
 }
 
 }  // namespace pullback
