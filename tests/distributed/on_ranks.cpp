@@ -3,6 +3,7 @@
 #include <pullback/distributed/data_parallel.hpp>
 #include <pullback/pullback.hpp>
 #include <tests/support/check.hpp>
+#include <tests/support/heap_count.hpp>
 
 namespace testing::on_ranks {
 
@@ -85,6 +86,14 @@ TEST_CASE("ranks that make different calls all get an error, and can go on") {
   const bool is_odd_one = world().rank() == 1;
   CHECK_FAILS_WITH(R"(rank 0 has "all_reduce of float[2], not recorded" where rank 1 has "all_reduce of float[3])",
                    dist::all_reduce(world(), pb::Tensor<>::ones({is_odd_one ? 3 : 2})));
+  CHECK_FAILS_WITH(R"(rank 0 has "broadcast of float[2], not recorded" where rank 1 has "broadcast of float[2] from)",
+                   dist::broadcast(world(), pb::Tensor<>::ones({2}), is_odd_one ? 1 : 0));
+  {
+    const pb::Tape tape;
+    const pb::Tensor<> x = leaf({2}, {1, 2});
+    CHECK_FAILS_WITH(R"(where rank 1 has "all_reduce of float[2], not recorded")",
+                     dist::all_reduce(world(), is_odd_one ? pb::detach(x) : x));
+  }
   pb::Rng rng;
   pb::nn::Linear<> layer(4, is_odd_one ? 3 : 2, rng);
   CHECK_FAILS_WITH(R"(rank 0 has "weight float[2,4]" where rank 1 has "weight float[3,4]")",
@@ -142,6 +151,24 @@ TEST_CASE("parallel steps equal one process's, with idle ranks, unused parameter
     dist::gather_experts(world(), shared);
     const pb::NamedTensors expected = pb::state(alone), actual = pb::state(shared);
     for (std::size_t i = 0; i < expected.size(); ++i) CHECK(close(actual[i], expected[i], 1e-5));
+  }
+}
+
+TEST_CASE("a warmed-up parallel step makes no heap allocation" * doctest::skip(!counts_heap)) {
+  for (const bool shards : {false, true}) {
+    Model model{pb::Rng(0)};
+    if (shards) dist::shard_experts(world(), model);
+    dist::DataParallel replicas(world(), model, {.bucket_bytes = 100});
+    pb::Sgd optimizer(pb::parameters(model), {.lr = 0, .momentum = 0.9}, {.clip_norm = 1, .allow_missing = true});
+    std::size_t before = 0;
+    for (int step = 0; step < 8; ++step) {
+      if (step == 4) before = heap_allocations();
+      pb::Tape tape;
+      const pb::Tensor<> mine = model.squares(world().rank());
+      optimizer.step(replicas.backward(tape, pb::mean(mine), static_cast<double>(mine.size())));
+    }
+    const std::size_t allocations = heap_allocations() - before;
+    CHECK(allocations == 0);
   }
 }
 

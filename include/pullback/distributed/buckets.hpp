@@ -35,8 +35,8 @@ class Buckets {
   void add(TensorId id, const AnyTensor& gradient) {
     const auto place = std::ranges::lower_bound(places_, id, {}, [](const Place& each) { return each.parameter.id(); });
     if (place == places_.end() || place->parameter.id() != id) return;
-    cpu::copy(gradient.view(), sum_of(*place).view());
-    cpu::copy(one_.view(), users_of(*place).view());
+    BackendTraits<Cpu>::copy(gradient.view(), sum_of(*place).view());
+    BackendTraits<Cpu>::copy(one_.view(), users_of(*place).view());
     --buckets_[place->bucket].missing;
     while (sent_ < buckets_.size() && buckets_[sent_].missing == 0) send_next();
     for (std::size_t i = 0; i < sent_; ++i) Channel::advance(buckets_[i].pending);

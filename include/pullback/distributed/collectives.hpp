@@ -26,8 +26,14 @@ inline std::span<std::byte> bytes_of(const AnyTensor& dense) {
 /// A rank that did not record the op would be missing from its backward pass.
 inline void require_same_call(const Communicator& ranks, std::string_view op, const AnyTensor& x, const Shape& shape,
                               int root = 0) {
-  ranks.require_same(op, join({op, " of ", x.dtype(), shape, root != 0 ? join({" from rank ", root}) : "",
-                               is_tracked(op, x) ? ", recorded" : ", not recorded"}));
+  const bool is_recorded = is_tracked(op, x);
+  std::array<Index, 4 + max_rank> facts{static_cast<Index>(x.dtype()), root, is_recorded ? 1 : 0, shape.size()};
+  std::copy(shape.begin(), shape.end(), facts.end() - max_rank);
+  ranks.require_same(op, fingerprint({reinterpret_cast<const char*>(facts.data()), sizeof facts}, fingerprint(op)),
+                     [&] {
+                       return join({op, " of ", x.dtype(), shape, root != 0 ? join({" from rank ", root}) : "",
+                                    is_recorded ? ", recorded" : ", not recorded"});
+                     });
 }
 
 struct SumOverRanks {
@@ -38,9 +44,7 @@ struct SumOverRanks {
   template <Wide W>
   Operand<W> compute(const Operand<W>& x) const {
     Operand<W> total = x.copied(dtype_of<W>);
-    Channel::Pending pending =
-        ranks.channel().start_reduce(std::span(total.view().template as<W>(), to_size(total.size())));
-    ranks.channel().wait(pending);
+    ranks.channel().reduce(std::span(total.view().template as<W>(), to_size(total.size())));
     return total;
   }
   template <class X>

@@ -1,6 +1,8 @@
 // A group of ranks that compute together.
 #pragma once
 
+#include <pullback/core/fingerprint.hpp>
+#include <pullback/core/share.hpp>
 #include <pullback/distributed/transport.hpp>
 #include <sstream>
 
@@ -8,11 +10,6 @@ namespace pullback::distributed {
 
 struct CommunicatorOptions {
   Index piece_bytes = Index{1} << 30;  // larger messages go in pieces, as MPI counts in `int`
-};
-
-/// Rows `first` to `first + count - 1`.
-struct Share {
-  Index first, count;
 };
 
 /// Copies refer to the same group. Every rank makes the same calls in the same order, from the thread that started MPI.
@@ -33,31 +30,22 @@ class Communicator {
   int size() const { return channel_->size(); }
 
   /// The part of `total` things that belongs to a rank. Parts are consecutive, and differ in size by at most 1.
-  Share share_of(Index total, int rank) const {
-    const Index each = total / size(), extra = total % size();
-    return {rank * each + std::min<Index>(rank, extra), each + (rank < extra ? 1 : 0)};
-  }
+  Share share_of(Index total, int rank) const { return pullback::share_of(total, rank, size()); }
   Share share_of(Index total) const { return share_of(total, rank()); }
 
   /// Replaces each value with its sum over the ranks.
-  void sum(std::span<double> values) const {
-    detail::Channel::Pending pending = channel_->start_reduce(values);
-    channel_->wait(pending);
-  }
+  void sum(std::span<double> values) const { channel_->reduce(values); }
 
   /// Throws on every rank, quoting the first line that differs, unless all of them pass the same text.
-  void require_same(std::string_view op, const std::string& text) const {
-    std::uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-    for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
-    const auto [greatest, inverse] = greatest_of({static_cast<Index>(hash), ~static_cast<Index>(hash)});
-    if (greatest == ~inverse) return;
+  void require_same(std::string_view op, std::string_view text) const {
+    require_same(op, fingerprint(text), [&] { return std::string(text); });
+  }
 
-    const std::string first = text_of(0, text);
-    const int other = static_cast<int>(greatest_of({first != text ? rank() : 0, 0})[0]);
-    std::istringstream ours(first), theirs(text_of(other, text));
-    for (std::string a, b;; a.clear(), b.clear())
-      if (std::getline(ours, a), std::getline(theirs, b); a != b || (!ours && !theirs))
-        fail(op, "the ranks disagree: rank 0 has \"", a, "\" where rank ", other, " has \"", b, '"');
+  /// The same for a text that `digest` stands for, and that `describe()` builds only if the ranks disagree.
+  template <std::invocable Describe>
+  void require_same(std::string_view op, std::uint64_t digest, const Describe& describe) const {
+    const auto [greatest, inverse] = greatest_of({static_cast<Index>(digest), ~static_cast<Index>(digest)});
+    if (greatest != ~inverse) report_disagreement(op, describe());
   }
 
   /// What this rank has sent so far.
@@ -68,9 +56,17 @@ class Communicator {
   detail::Channel& background() const { return *background_; }
 
  private:
+  [[noreturn]] void report_disagreement(std::string_view op, const std::string& text) const {
+    const std::string first = text_of(0, text);
+    const int other = static_cast<int>(greatest_of({first != text ? rank() : 0, 0})[0]);
+    std::istringstream ours(first), theirs(text_of(other, text));
+    for (std::string a, b;; a.clear(), b.clear())
+      if (std::getline(ours, a), std::getline(theirs, b); a != b || (!ours && !theirs))
+        fail(op, "the ranks disagree: rank 0 has \"", a, "\" where rank ", other, " has \"", b, '"');
+  }
+
   std::array<Index, 2> greatest_of(std::array<Index, 2> values) const {
-    detail::Channel::Pending pending = channel_->start_reduce<Index>(values, MPI_MAX);
-    channel_->wait(pending);
+    channel_->reduce<Index>(values, MPI_MAX);
     return values;
   }
 

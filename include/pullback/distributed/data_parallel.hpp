@@ -4,6 +4,7 @@
 #include <pullback/distributed/buckets.hpp>
 #include <pullback/distributed/expert_parallel.hpp>
 #include <pullback/optim/clip.hpp>
+#include <unordered_map>
 
 namespace pullback::distributed {
 
@@ -11,13 +12,32 @@ struct DataParallelOptions {
   Index bucket_bytes = Index{4} << 20;  // gradients are sent in groups of at least this much
 };
 
+namespace detail {
+
+/// The ids of the tensors that require a gradient, a tied one's at each of its places. It makes no heap allocation.
+template <Module M>
+PoolVector<TensorId> trained_ids(M& model) {
+  PoolVector<TensorId> ids;
+  for_each_part<NoPath>(model, [&]<class X>(NoPath, [[maybe_unused]] const X& part) {
+    if constexpr (AnyOperand<X>) {
+      if (part.requires_grad()) ids.push_back(part.id());
+    }
+  });
+  return ids;
+}
+
+}  // namespace detail
+
 class DataParallel {
  public:
   /// Throws on every rank if their models differ. Then gives all of them rank 0's values. The model must outlive this,
   /// and keep the same parameters.
   template <Module M>
   DataParallel(const Communicator& ranks, M& model, const DataParallelOptions& options = {})
-      : ranks_(ranks), options_(options), list_parameters_([&model] { return parameters(model); }) {
+      : ranks_(ranks),
+        options_(options),
+        list_parameters_([&model] { return parameters(model); }),
+        list_trained_ids_([&model] { return detail::trained_ids(model); }) {
     detail::for_each_experts(model, [&](const std::string& /*path*/, const auto& experts) {
       for (const NamedTensor& x : experts.exchange ? state(experts) : NamedTensors()) shards_.push_back(x);
     });
@@ -76,19 +96,24 @@ class DataParallel {
   /// A shard, or an optimizer's state for one, which has its shape and is named after it.
   bool is_shard(const NamedTensor& x) const {
     return std::ranges::any_of(shards_, [&](const NamedTensor& shard) {
-      return x.tensor.id() == shard.tensor.id() || (x.tensor.shape() == shard.tensor.shape() && named({shard.name})(x));
+      return x.tensor.id() == shard.tensor.id() ||
+             (x.tensor.shape() == shard.tensor.shape() && is_named(x, shard.name));
     });
   }
 
+  void begin(std::string_view call) const {
+    if (list_trained_ids_() != trained_ids_) require_same_parameters();
+    ranks_.require_same("DataParallel", call);
+  }
+
   /// A parameter that came later would never be summed, and the replicas would drift apart.
-  void begin(const std::string& call) const {
+  void require_same_parameters() const {
     const NamedTensors now = list_parameters_();
     const auto id = [](const NamedTensor& x) { return x.tensor.id(); };
     const auto [added, removed] = std::ranges::mismatch(now, parameters_, {}, id, id);
     if (added != now.end() || removed != parameters_.end())
       fail("DataParallel", "the model's parameters have changed at '", (added != now.end() ? added : removed)->name,
            "'; make a new DataParallel after freezing, unfreezing, adapting or sharding");
-    ranks_.require_same("DataParallel", call);
   }
 
   void require_same(std::string_view op, const NamedTensors& tensors) const {
@@ -154,13 +179,15 @@ class DataParallel {
   static void overwrite(const AnyTensor& target, const AnyTensor& source) {
     if (source.shape() != target.shape())
       fail("scatter", "a tensor of shape ", source.shape(), " does not fit ", target.shape());
-    cpu::copy(source.view(), target.view_for_writing());
+    BackendTraits<Cpu>::copy(source.view(), target.view_for_writing());
   }
 
   Communicator ranks_;
   DataParallelOptions options_;
   std::function<NamedTensors()> list_parameters_;
+  std::function<PoolVector<TensorId>()> list_trained_ids_;
   NamedTensors parameters_ = list_parameters_();
+  PoolVector<TensorId> trained_ids_ = list_trained_ids_();
   NamedTensors shards_;  // under their names within their layers
   NamedTensors replicated_, sharded_;
   double loss_ = 0;

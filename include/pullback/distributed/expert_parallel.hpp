@@ -7,6 +7,8 @@
 namespace pullback::distributed {
 namespace detail {
 
+using pullback::detail::NoPath;
+
 /// Takes rows that are sorted by expert to the ranks that own them, and brings back what `compute` makes of them there.
 template <Wide W>
 struct ExpertExchange {
@@ -48,7 +50,7 @@ void for_each_experts(M& model, const F& f) {
 template <class Layer, class F>
 void replace_tensors(Layer& layer, const F& f) {
   const NoGrad never_recorded;
-  for_each_part(layer, [&]<class X>(const std::string& /*path*/, [[maybe_unused]] X& part) {
+  for_each_part<NoPath>(layer, [&]<class X>(NoPath, [[maybe_unused]] X& part) {
     if constexpr (AnyOperand<X>) {
       const X replacement = f(part);
       replacement.set_requires_grad(part.requires_grad());

@@ -61,6 +61,12 @@ class Channel {
     return pending;
   }
 
+  template <class T>
+  void reduce(std::span<T> values, MPI_Op op = MPI_SUM) {
+    Pending pending = start_reduce(values, op);
+    wait(pending);
+  }
+
   void broadcast(std::span<std::byte> bytes, int root) {
     Pending pending{++started_};
     if (rank_ == root) bytes_sent_ += std::ssize(bytes);

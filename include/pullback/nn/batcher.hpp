@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <pullback/backend/cpu/backend.hpp>
+#include <pullback/core/share.hpp>
 #include <pullback/core/tensor.hpp>
 
 namespace pullback {
@@ -58,15 +59,13 @@ class Batcher {
   Tensor<std::int64_t> at(Index position) const {
     check_position(position);
     const Index whole = options_.batch_size * options_.ranks, start = position % batches_per_epoch_ * whole;
-    const Index size = std::min(whole, items_ - start), each = size / options_.ranks, extra = size % options_.ranks;
-    const Index first = start + options_.rank * each + std::min(options_.rank, extra);
-    auto batch = Tensor<std::int64_t>::empty({each + (options_.rank < extra ? 1 : 0)});
+    const Share mine = share_of(std::min(whole, items_ - start), options_.rank, options_.ranks);
+    auto batch = Tensor<std::int64_t>::empty({mine.count});
     // A stream of its own, unrelated to what an Rng with the same seed draws.
     const RandomKey key = Rng(options_.seed).split(~static_cast<std::uint64_t>(position / batches_per_epoch_)).draw();
-    for (Index i = first; std::int64_t& index : std::span(batch.data(), to_size(batch.size()))) {
-      index = options_.shuffle ? detail::permuted(i, items_, key) : i;
-      ++i;
-    }
+    std::int64_t* indices = batch.data();
+    for (Index i = 0, first = start + mine.first; i < mine.count; ++i)
+      indices[i] = options_.shuffle ? detail::permuted(first + i, items_, key) : first + i;
     return batch;
   }
 
