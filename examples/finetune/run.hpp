@@ -7,8 +7,8 @@
 #include <examples/support/output_folder.hpp>
 #include <examples/support/progress.hpp>
 #include <examples/support/stop_request.hpp>
-#include <examples/support/text.hpp>
 #include <iostream>
+#include <pullback/core/fingerprint.hpp>
 #include <pullback/io/training_state.hpp>
 
 namespace finetune {
@@ -30,7 +30,7 @@ class Run {
     state_.require("--length", sequences_.size(1)).require("--lora", flags_.lora).require("--lr", flags_.peak_lr());
     state_.require("--dtype", flags_.dtype).require("--seed", flags_.seed).require("--in-order", flags_.in_order);
     state_.require("--model", std::filesystem::canonical(flags_.model).string());
-    state_.require("the tokens' fingerprint", support::fingerprint(token_bytes));
+    state_.require("the tokens' fingerprint", pb::fingerprint(token_bytes));
     state_.add("model", pb::parameters(model_)).add("optimizer", optimizer_);
     state_.add("batches", batches_).add("history", history_);
     if (flags_.resume) state_.load(state_file());
@@ -75,11 +75,9 @@ class Run {
     pb::Gradients gradients;
     double mean_loss = 0;
     for (Index first = 0; first < chosen.size(0); first += flags_.batch) {
-      const auto rows = pb::slice(chosen, 0, first, first + flags_.batch);
-      const auto tokens = pb::Tensor<std::int32_t, B>::from(rows.shape(), rows.to_vector());
+      const auto tokens = pb::copy_to<B>(pb::slice(chosen, 0, first, first + flags_.batch));
       pb::Tape tape;
-      const auto logits = model_.template logits<Activation>(pb::slice(tokens, 1, 0, -1));
-      const auto loss = pb::cross_entropy(logits, pb::slice(tokens, 1, 1)) / flags_.accumulate;
+      const auto loss = model_.template next_token_loss<Activation>(tokens) / flags_.accumulate;
       gradients += tape.backward(loss);
       mean_loss += loss.item();
     }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <pullback/io/file.hpp>
 #include <pullback/ops/rope.hpp>
 #include <set>
 #include <string>
@@ -27,19 +27,16 @@ class Config {
   }
 
   static Config read(const std::filesystem::path& path) {
-    constexpr std::uintmax_t most_bytes = 1 << 20;
-    std::error_code error;
-    const std::uintmax_t bytes = std::filesystem::file_size(path, error);
-    if (error) pb::fail(path.string(), error.message());
-    if (bytes > most_bytes) pb::fail(path.string(), "a config has at most 1 MB, but this has ", bytes, " bytes");
+    const pb::io::InputFile file("config", path);
+    if (file.size() > 1 << 20) file.reject("a config has at most 1 MB, but this has ", file.size(), " bytes");
     const auto limit_depth = [&](int depth, Json::parse_event_t, const Json&) {
-      if (depth > 32) pb::fail(path.string(), "a config nests at most 32 deep");
+      if (depth > 32) file.reject("a config nests at most 32 deep");
       return true;
     };
     try {
-      return {Json::parse(std::ifstream(path), limit_depth), path.string()};
+      return {Json::parse(file.text(0, file.size()), limit_depth), path.string()};
     } catch (const Json::exception& fault) {
-      pb::fail(path.string(), "not JSON in UTF-8: ", fault.what());
+      file.reject("not JSON in UTF-8: ", fault.what());
     }
   }
 

@@ -1,10 +1,9 @@
 // LFM2-MoE (Liquid AI), as Lfm2MoeForCausalLM in Hugging Face transformers defines it. Members carry its names.
 #pragma once
 
-#include <examples/models/initialise.hpp>
+#include <examples/models/language_model.hpp>
 #include <examples/models/lfm2_moe_options.hpp>
 #include <pullback/io/safetensors.hpp>
-#include <pullback/pullback.hpp>
 
 namespace models {
 
@@ -73,39 +72,12 @@ struct Lfm2MoeLayer {
 };
 
 template <class B = pb::Cpu>
-struct Lfm2Moe {
+struct Lfm2Moe : LanguageModel<Lfm2MoeLayer<B>, B> {
   using Options = Lfm2MoeOptions;
 
-  nn::Embedding<float, B> embed_tokens;
-  std::vector<Lfm2MoeLayer<B>> layers;
-  nn::RmsNorm<float, B> embedding_norm;
-  nn::Linear<float, B> lm_head;
-
-  Lfm2Moe(const Options& o, pb::Rng& rng)
-      : embed_tokens(o.vocabulary, o.width, rng, {.padding_idx = o.padding_token}),
-        embedding_norm(o.width, {.eps = o.norm_eps}) {
-    for (Index i = 0; i < o.layers(); ++i) layers.emplace_back(o, i, rng);
-    lm_head = o.ties_embeddings ? nn::Linear(embed_tokens.weight)
-                                : nn::Linear<float, B>(o.width, o.vocabulary, rng, {.bias = false});
-    initialise<B>(*this, o.initial_deviation, rng);
-  }
-
-  void visit(auto&& member) {
-    member("model.embed_tokens", embed_tokens), member("model.layers", layers);
-    member("model.embedding_norm", embedding_norm), member("lm_head", lm_head);
-  }
-
-  /// Tokens [batch,length] to the features [batch,length,width] that `lm_head` reads, computed in `Activation`.
-  template <pb::Real Activation = float, pb::IndexOperand Tokens>
-  pb::Tensor<Activation, B> features(const Tokens& tokens) const {
-    pb::Tensor<Activation, B> x = embed_tokens.template lookup<Activation>(tokens);
-    for (const Lfm2MoeLayer<B>& layer : layers) x = layer(x);
-    return embedding_norm(x);
-  }
-
-  template <pb::Real Activation = float, pb::IndexOperand Tokens>
-  pb::Tensor<Activation, B> logits(const Tokens& tokens) const {
-    return lm_head(features<Activation>(tokens));
+  Lfm2Moe(const Options& o, pb::Rng& rng) : Lfm2Moe::LanguageModel(o, "model.embedding_norm", rng) {
+    for (Index i = 0; i < o.layers(); ++i) this->layers.emplace_back(o, i, rng);
+    this->finish(o, rng);
   }
 
   /// The tensors as transformers stores them: each expert's three matrices apart, here as views of the stacked ones.

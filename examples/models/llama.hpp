@@ -1,10 +1,9 @@
 // Llama (Meta) and its close relatives, as Hugging Face transformers defines them. Members carry its names.
 #pragma once
 
-#include <examples/models/initialise.hpp>
+#include <examples/models/language_model.hpp>
 #include <examples/models/llama_options.hpp>
 #include <pullback/io/safetensors.hpp>
-#include <pullback/pullback.hpp>
 
 namespace models {
 
@@ -33,38 +32,12 @@ struct LlamaLayer {
 };
 
 template <class B = pb::Cpu>
-struct Llama {
+struct Llama : LanguageModel<LlamaLayer<B>, B> {
   using Options = LlamaOptions;
 
-  nn::Embedding<float, B> embed_tokens;
-  std::vector<LlamaLayer<B>> layers;
-  nn::RmsNorm<float, B> norm;
-  nn::Linear<float, B> lm_head;
-
-  Llama(const Options& o, pb::Rng& rng)
-      : embed_tokens(o.vocabulary, o.width, rng, {.padding_idx = o.padding_token}), norm(o.width, {.eps = o.norm_eps}) {
-    for (Index i = 0; i < o.layers; ++i) layers.emplace_back(o, rng);
-    if (o.ties_embeddings) lm_head = nn::Linear(embed_tokens.weight);
-    else lm_head = {o.width, o.vocabulary, rng, nn::LinearOptions{.bias = false}};
-    initialise<B>(*this, o.initial_deviation, rng);
-  }
-
-  void visit(auto&& member) {
-    member("model.embed_tokens", embed_tokens), member("model.layers", layers), member("model.norm", norm);
-    member("lm_head", lm_head);
-  }
-
-  /// Tokens [batch,length] to the features [batch,length,width] that `lm_head` reads, computed in `Activation`.
-  template <pb::Real Activation = float, pb::IndexOperand Tokens>
-  pb::Tensor<Activation, B> features(const Tokens& tokens) const {
-    pb::Tensor<Activation, B> x = embed_tokens.template lookup<Activation>(tokens);
-    for (const LlamaLayer<B>& layer : layers) x = layer(x);
-    return norm(x);
-  }
-
-  template <pb::Real Activation = float, pb::IndexOperand Tokens>
-  pb::Tensor<Activation, B> logits(const Tokens& tokens) const {
-    return lm_head(features<Activation>(tokens));
+  Llama(const Options& o, pb::Rng& rng) : Llama::LanguageModel(o, "model.norm", rng) {
+    for (Index i = 0; i < o.layers; ++i) this->layers.emplace_back(o, rng);
+    this->finish(o, rng);
   }
 
   /// The tensors as transformers stores them.

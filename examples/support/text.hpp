@@ -54,11 +54,4 @@ pb::Tensor<std::int32_t, B> windows(std::string_view text, std::span<const pb::I
   return pb::Tensor<std::int32_t, B>::from({std::ssize(starts), length}, bytes);
 }
 
-/// FNV-1a, to tell whether a text is the one that a saved run learnt.
-inline std::uint64_t fingerprint(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  return hash;
-}
-
 }  // namespace support

@@ -9,12 +9,6 @@ namespace train_lm {
 namespace pb = pullback;
 using pb::Index;
 
-/// The mean loss of each byte of `windows` [batch,length] but the first, given those before it.
-template <pb::Real Activation, class Model, class B>
-pb::Tensor<float, B> next_byte_loss(const Model& model, const pb::Tensor<std::int32_t, B>& windows) {
-  return pb::cross_entropy(model.template logits<Activation>(pb::slice(windows, 1, 0, -1)), pb::slice(windows, 1, 1));
-}
-
 /// Over the consecutive whole windows of `text`, in float.
 template <class B, class Model>
 double validation_loss(const Model& model, std::string_view text, Index batch, Index length) {
@@ -23,8 +17,8 @@ double validation_loss(const Model& model, std::string_view text, Index batch, I
   for (Index first = 0; first < count; first += batch) {
     std::vector<Index> starts;
     for (Index i = first; i < std::min(first + batch, count); ++i) starts.push_back(i * length);
-    total += next_byte_loss<float>(model, support::windows<B>(text, starts, length)).item() *
-             static_cast<double>(starts.size());
+    total +=
+        model.next_token_loss(support::windows<B>(text, starts, length)).item() * static_cast<double>(starts.size());
   }
   return total / static_cast<double>(count);
 }

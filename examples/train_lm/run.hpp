@@ -7,7 +7,9 @@
 #include <examples/train_lm/evaluate.hpp>
 #include <examples/train_lm/flags.hpp>
 #include <examples/train_lm/ranks.hpp>
+#include <iomanip>
 #include <iostream>
+#include <pullback/core/fingerprint.hpp>
 
 namespace train_lm {
 
@@ -21,8 +23,7 @@ class Run {
  public:
   Run(Flags flags, Ranks<B>& ranks) : flags_(std::move(flags)), ranks_(ranks) {
     if (flags_.resume) load();
-    inputs_ = flags_;
-    if (!flags_.data.empty()) inputs_.data = std::filesystem::absolute(flags_.data).string();
+    if (!flags_.data.empty()) flags_.data = std::filesystem::absolute(flags_.data).string();
     if (flags_.out.empty()) return;
     if (ranks_.is_leader()) out_.emplace(flags_.out, flags_.resume);
     if (!flags_.resume) save();  // from here on, the run can be resumed however it ends
@@ -64,7 +65,8 @@ class Run {
           support::windows<B>(text_, ranks_.share_of({starts.data(), pb::to_size(starts.size())}), recipe_.length + 1);
 
       pb::Tape tape;
-      const auto [gradients, loss] = ranks_.backward(tape, next_byte_loss<Activation>(model_, batch), batch.size(0));
+      const auto [gradients, loss] =
+          ranks_.backward(tape, model_.template next_token_loss<Activation>(batch), batch.size(0));
       optimizer_.step(gradients);
 
       history_.add(optimizer_.steps(), loss);
@@ -87,29 +89,32 @@ class Run {
   }
 
   /// The batches and the schedule follow from the optimizer's step count, so they need no state of their own.
-  pb::TrainingState<B> state_with(const pb::NamedTensors& model, const pb::NamedTensors& optimizer) {
+  /// Some of `flags` are kept for `Flags::restore`.
+  pb::TrainingState<B> state_with(const pb::NamedTensors& model, const pb::NamedTensors& optimizer, Flags& flags) {
     pb::TrainingState<B> state;
     for_each_setting([&](const std::string& name, const auto& value) { state.require(name, value); });
-    state.add("model", model).add("optimizer", optimizer).add("history", history_).add("data", inputs_.data);
-    state.add("save-every", inputs_.save_every).add("expert-parallel", inputs_.expert_parallel);
+    state.add("model", model).add("optimizer", optimizer).add("history", history_).add("data", flags.data);
+    state.add("save-every", flags.save_every).add("expert-parallel", flags.expert_parallel);
     return state;
   }
 
   void for_each_setting(const auto& f) {
     recipe_.for_each(f);
-    f("the text's fingerprint", text_fingerprint_), f("the config's fingerprint", support::fingerprint(saved_config()));
+    f("the text's fingerprint", text_fingerprint_), f("the config's fingerprint", pb::fingerprint(saved_config()));
   }
 
   void save() {
     const pb::NamedTensors model = ranks_.gather(pb::state(model_)), optimizer = ranks_.gather(pb::state(optimizer_));
     if (!out_) return;
     if (!std::filesystem::exists(*out_ / "config.json")) pb::save_text(*out_ / "config.json", saved_config());
-    state_with(model, optimizer).save(*out_ / support::OutputFolder::state_file);
+    state_with(model, optimizer, flags_).save(*out_ / support::OutputFolder::state_file);
   }
 
   void load() {
     const pb::NamedTensors model = ranks_.gather(pb::state(model_)), optimizer = ranks_.gather(pb::state(optimizer_));
-    if (ranks_.is_leader()) state_with(model, optimizer).load(Path(flags_.out) / support::OutputFolder::state_file);
+    Flags superseded;  // `Flags::restore` has taken those that the command line left unset
+    if (ranks_.is_leader())
+      state_with(model, optimizer, superseded).load(Path(flags_.out) / support::OutputFolder::state_file);
     ranks_.scatter(model, pb::state(model_)), ranks_.scatter(optimizer, pb::state(optimizer_));
   }
 
@@ -154,11 +159,10 @@ class Run {
   }
 
   Flags flags_;
-  Flags inputs_;  // as they are saved, for `Flags::restore`
   Ranks<B>& ranks_;
   Recipe& recipe_ = flags_.recipe;
   std::string text_ = checked_text();
-  std::uint64_t text_fingerprint_ = support::fingerprint(text_);
+  std::uint64_t text_fingerprint_ = pb::fingerprint(text_);
   models::Config config_ =
       models::Config::read(flags_.config.empty() ? PULLBACK_SOURCE_DIR "/examples/models/hybrid.json" : flags_.config);
 

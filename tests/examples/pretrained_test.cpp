@@ -1,6 +1,7 @@
 // The Llama family and the Whisper encoder.
 #include <examples/models/llama.hpp>
 #include <examples/models/whisper_encoder.hpp>
+#include <fstream>
 #include <tests/support/files.hpp>
 #include <tests/support/reference.hpp>
 

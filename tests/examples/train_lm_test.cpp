@@ -52,6 +52,7 @@ TEST_CASE("train_lm refuses bad input in one line") {
   here.refuses("$train --out text/below", "cannot write to this folder");
   here.refuses("$train --resume", "there is no");
   here.refuses("train_lm --config text", "not JSON");
+  here.refuses("train_lm --config nowhere", "config: cannot open \"nowhere\"");
   here.refuses("train_lm --batch 2000000000", "memory");
   for (const std::string flag :
        {"--steps 0", "--batch x", "--lr nan", "--lr -1", "--seed -1", "--dtype f64", "--bogus"})
