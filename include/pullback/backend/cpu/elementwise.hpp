@@ -9,12 +9,10 @@ namespace elementwise_detail {
 
 using Views = std::span<const View>;
 
-/// How to reach dense rows of `type` in place, if that can be done.
+/// Whether a functor's loop can read and write dense rows of `type`.
 template <class W>
-std::optional<Access> dense_access(DType type) {
-  if (type == dtype_of<W>) return Access::Plain;
-  if (type == DType::BFloat16 && std::same_as<W, float>) return Access::BFloat16;
-  return std::nullopt;
+bool is_direct(DType type) {
+  return type == dtype_of<W> || (type == DType::BFloat16 && std::same_as<W, float>);
 }
 
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.
@@ -32,10 +30,10 @@ PULLBACK_NOINLINE void run_flat(FunctorLoop<W> function, const void* functor, co
     OperandRows<W> block;
     block.rows = 1;
     block.cols = chunks.size(chunk);
-    block.access = whole.access;
     for (std::size_t i = 0; i < operands; ++i) {
-      block.data[i] = whole.row(i, chunks.begin(chunk));
+      block.data[i] = whole.data[i] + chunks.begin(chunk) * whole.steps[i];
       block.row_strides[i] = 0;
+      block.steps[i] = whole.steps[i];
     }
     function(functor, block);
   });
@@ -55,12 +53,12 @@ PULLBACK_NOINLINE void run_tiled(FunctorLoop<W> function, const void* functor, V
   }
   const Tiles tiles(std::span(present.data(), count), 4096);  // the buffers of two operands fit in L1
   const Crew crew(tiles.count(), present[0].size() * static_cast<Index>(operands) * operand_cost / 8);
-  const Index room = round_up(tiles.most_elements(), 16);
+  const Index room = round_up(tiles.most_elements(), most_lanes<W>);
   const PerWorker<W> buffers(crew, room * static_cast<Index>(count));
 
   crew.run([&](Index tile, int worker) {
     const Tiles::Place at = tiles.place(tile);
-    const bool flattens = at.cols < lanes<W> && at.rows > 1;  // short rows would leave most lanes idle
+    const bool flattens = at.cols < most_lanes<W> && at.rows > 1;  // short rows would leave most lanes idle
     const auto buffer = [&](std::size_t i) {
       return Matrix::of(buffers[worker] + room * static_cast<Index>(i), at.rows, at.cols, at.cols);
     };
@@ -69,27 +67,26 @@ PULLBACK_NOINLINE void run_tiled(FunctorLoop<W> function, const void* functor, V
     block.cols = flattens ? at.rows * at.cols : at.cols;
     std::fill_n(block.data.begin(), outputs, nullptr);
     std::fill_n(block.row_strides.begin(), outputs, 0);
+    std::fill_n(block.steps.begin(), outputs, 0);
     for (std::size_t i = 0; i < count; ++i) {
       Matrix source = tiles.of(i, at);
       const bool is_input = place[i] >= outputs, is_one_row = source.row_stride == 0 || at.rows == 1;
       const bool repeats = Wide<W> && is_input && source.col_stride == 0 && (!flattens || is_one_row);
-      if (repeats) source.cols = 1;
+      if (repeats) source.cols = most_lanes<W>;
       if (is_one_row && (!flattens || repeats)) source.rows = 1, source.row_stride = 0;
-      std::optional<Access> access = dense_access<W>(source.type);
-      if (repeats ? access != Access::Plain
-                  : !access || !source.has_dense_rows() || (flattens && source.row_stride != at.cols)) {
+      if (!is_direct<W>(source.type) || !source.has_dense_rows() || (flattens && source.row_stride != at.cols)) {
         const Matrix staged =
             Matrix::of(buffer(i).template row<W>(0), source.rows, source.cols, source.rows == 1 ? 0 : source.cols);
         if (is_input) copy(source, staged);
-        source = staged, access = Access::Plain;
+        source = staged;
       }
-      block.data[place[i]] = reinterpret_cast<W*>(source.data);
+      block.data[place[i]] = source.data;
       block.row_strides[place[i]] = source.row_stride * size_of(source.type);
-      block.access[place[i]] = repeats ? Access::Repeated : *access;
+      block.steps[place[i]] = repeats ? 0 : size_of(source.type);
     }
     function(functor, block);
     for (std::size_t i = 0; i < count && place[i] < outputs; ++i)
-      if (block.data[place[i]] == buffer(i).template row<W>(0)) copy(buffer(i), tiles.of(i, at));
+      if (block.data[place[i]] == buffer(i).data) copy(buffer(i), tiles.of(i, at));
   });
 }
 
@@ -101,26 +98,22 @@ PULLBACK_NOINLINE void run(FunctorLoop<W> function, const void* functor, Views i
   const Index size = first->layout->row_major_size();
   if (size == 0) return first->size() == 0 ? void() : run_tiled<W>(function, functor, inputs, outputs);
 
-  // One row of everything. Its stride is that of one element, by which run_flat finds its chunks.
-  OperandRows<W> block;
+  OperandRows<W> block;  // one row of everything
+  alignas(64) std::array<std::array<W, most_lanes<W>>, max_operands> numbers;
   block.rows = 1;
   block.cols = size;
   std::size_t count = 0;
   const auto add = [&](const View& view) {
     const std::size_t i = count++;
-    block.data[i] = view.as<W>();
-    block.row_strides[i] = 0;
+    block.data[i] = view.data;
+    block.row_strides[i] = block.steps[i] = 0;
     if (!view) return true;
     const Index own_size = &view == first ? size : view.layout->row_major_size();
-    if (own_size != size) {
-      block.access[i] = Access::Repeated;
-      return Wide<W> && own_size == 1 && view.type == dtype_of<W>;
-    }
-    block.row_strides[i] = sizeof(W);
-    if (view.type == dtype_of<W>) return true;
-    block.row_strides[i] = sizeof(bfloat16);
-    block.access[i] = Access::BFloat16;
-    return dense_access<W>(view.type).has_value();
+    if (own_size == size) return block.steps[i] = size_of(view.type), is_direct<W>(view.type);
+    if (!Wide<W> || own_size != 1 || view.type != dtype_of<W>) return false;
+    numbers[i].fill(*view.as<W>());
+    block.data[i] = reinterpret_cast<std::byte*>(numbers[i].data());
+    return true;
   };
   bool is_flat = true;
   for (const View* view = outputs.data(); is_flat && view != outputs.data() + outputs.size(); ++view)

@@ -7,25 +7,21 @@ namespace pullback::cpu {
 
 inline constexpr std::size_t max_operands = 24;
 
-/// How the loop reaches an operand. It branches on this, which costs less than a second pass or a second copy of the
-/// code.
-enum class Access : std::uint8_t {
-  Plain,
-  Repeated,  // one W for the whole row
-  BFloat16
-};
+/// The elements of W in the widest register of any instruction set.
+template <class W>
+inline constexpr Index most_lanes = 64 / sizeof(W);
 
 /// Rows of each operand, the outputs first. An absent output is null.
 template <class W>
 struct OperandRows {
   Index rows, cols;
-  std::array<W*, max_operands> data;
+  std::array<std::byte*, max_operands> data;
   std::array<Index, max_operands> row_strides;  // in bytes
-  std::array<Access, max_operands> access{};
+  /// The bytes from one element to the next: those of W; 2 for bfloat16, if W is float; or 0 for a real number that
+  /// stands for a whole row, and is stored `most_lanes` times. Branching on this costs less than a second pass.
+  std::array<Index, max_operands> steps;
 
-  W* row(std::size_t operand, Index i) const {
-    return reinterpret_cast<W*>(reinterpret_cast<std::byte*>(data[operand]) + i * row_strides[operand]);
-  }
+  std::byte* row(std::size_t operand, Index i) const { return data[operand] + i * row_strides[operand]; }
 };
 
 template <class W>
@@ -35,25 +31,21 @@ inline namespace PULLBACK_ISA {
 namespace loop_detail {
 
 template <class W>
-PULLBACK_INLINE auto read(const W* row, Access access, Index j, Index left) {
-  if constexpr (Wide<W>) {
-    if (access == Access::Plain) return load(row + j, left);
-    if constexpr (std::same_as<W, float>) {
-      if (access == Access::BFloat16) return load(reinterpret_cast<const bfloat16*>(row) + j, left);
-    }
-    return Pack<W>(*row);
-  } else {
-    return row[j];
+PULLBACK_INLINE auto read(const std::byte* at, Index step, Index left) {
+  if constexpr (std::same_as<W, float>) {
+    if (step == sizeof(bfloat16)) return load_masked(reinterpret_cast<const bfloat16*>(at), left);
   }
+  if constexpr (Wide<W>) return load_masked(reinterpret_cast<const W*>(at), left);
+  else return *reinterpret_cast<const W*>(at);
 }
 
 template <class W, class Value>
-PULLBACK_INLINE void write(W* row, Access access, Index j, Index left, Value value) {
+PULLBACK_INLINE void write(std::byte* at, Index step, Index left, Value value) {
   if constexpr (std::same_as<W, float>) {
-    if (access == Access::BFloat16) return store(reinterpret_cast<bfloat16*>(row) + j, value, left);
+    if (step == sizeof(bfloat16)) return store_masked(reinterpret_cast<bfloat16*>(at), value, left);
   }
-  if constexpr (Wide<W>) store(row + j, value, left);
-  else row[j] = value;
+  if constexpr (Wide<W>) store_masked(reinterpret_cast<W*>(at), value, left);
+  else *reinterpret_cast<W*>(at) = value;
 }
 
 /// What a functor gave for one output, as a number: a comparison counts as 1 or 0.
@@ -69,18 +61,22 @@ PULLBACK_INLINE void run_block(const F f, const OperandRows<W>& block, std::inde
                                std::index_sequence<Out...> /*outputs*/) {
   constexpr std::size_t outputs = sizeof...(Out);
   const Index cols = block.cols;
-  const std::array<Access, outputs + sizeof...(In)> access{block.access[Out]..., block.access[outputs + In]...};
+  const auto step_of = [&](std::size_t operand) { return Wide<W> ? block.steps[operand] : Index{sizeof(W)}; };
+  const std::array<Index, outputs + sizeof...(In)> steps{step_of(Out)..., step_of(outputs + In)...};
   for (Index i = 0; i < block.rows; ++i) {
-    const std::array<W*, outputs> to{block.row(Out, i)...};
-    const std::array<const W*, sizeof...(In)> from{block.row(outputs + In, i)...};
-    for (Index j = 0; j < cols; j += Wide<W> ? lanes<W> : 1) {
-      const auto put = [&](W* row, Access how, const auto& result) {
-        if (outputs == 1 || row != nullptr) write(row, how, j, cols - j, as_number<W>(result));
+    const std::array<std::byte*, outputs + sizeof...(In)> rows{block.row(Out, i)..., block.row(outputs + In, i)...};
+    const auto compute = [&](Index j) {
+      const auto put = [&](std::size_t k, const auto& result) {
+        if (outputs == 1 || rows[k] != nullptr)
+          write<W>(rows[k] + j * steps[k], steps[k], cols - j, as_number<W>(result));
       };
-      const auto results = f(read(from[In], access[outputs + In], j, cols - j)...);
-      if constexpr (requires { results[0]; }) (put(to[Out], access[Out], results[Out]), ...);
-      else put(to[0], access[0], results);
-    }
+      const auto results = f(read<W>(rows[outputs + In] + j * steps[outputs + In], steps[outputs + In], cols - j)...);
+      if constexpr (requires { results[0]; }) (put(Out, results[Out]), ...);
+      else put(0, results);
+    };
+    if constexpr (Wide<W>)
+      for (Index j = 0; j < cols; j += lanes<W>) compute(j);
+    else for_each_index<W>(cols, compute);
   }
 }
 

@@ -77,110 +77,131 @@ To convert(From x) {
   }
 }
 
+// Every program compiles the code below. So elements are either moved, by their size alone, or converted, between
+// dense rows alone. What needs both goes by way of a buffer.
 namespace copy_detail {
 
-#ifdef PULLBACK_HAS_COMB
-/// For rows of at least a register, dense on one side and with a short step on the other. A row's last register
-/// overlaps the one before it.
-template <class From, class To>
-PULLBACK_NOINLINE PULLBACK_FLATTEN void comb_rows(const Matrix& from, const Matrix& to) {
-  const Index step = from.col_stride * to.col_stride, last = to.cols - lanes<float>;
-  const auto each_register = [&](const auto& move) __attribute__((always_inline)) {
-    for (Index i = 0, rows = to.rows; i < rows; ++i) {
-      const From* source = from.row<From>(i);
-      To* target = to.row<To>(i);
-      for (Index j = 0; j < last; j += lanes<float>) move(source, target, j);
-      move(source, target, last);
-    }
+/// Calls `f(source, target)` for each pair of rows. Neither side has column ids.
+template <class From, class To, class F>
+PULLBACK_INLINE void for_each_pair(const Matrix& from, const Matrix& to, const F& f) {
+  const auto rows_of = []<class T>(const Matrix& m, T* first) {
+    return [first, stride = m.row_stride, ids = m.row_ids](Index i) {
+      return first + (ids != nullptr ? ids[i] : i) * stride;
+    };
   };
-  const auto with = [&](const Comb& comb, Index by) __attribute__((always_inline)) {
-    if (to.col_stride == 1)
-      each_register([&](auto* source, To* target, Index j) { store(target + j, comb.load(source + j * by)); });
-    else each_register([&](auto* source, To* target, Index j) { comb.store(target + j * by, load(source + j)); });
-  };
-  // The commonest step is compiled with its masks as constants.
-  static constexpr Comb alternate(2);
-  step == 2 ? with(alternate, 2) : with(Comb(step), step);
+  const auto source = rows_of(from, reinterpret_cast<const From*>(from.data));
+  const auto target = rows_of(to, reinterpret_cast<To*>(to.data));
+  for (Index i = 0, rows = to.rows; i < rows; ++i) f(source(i), target(i));
 }
+
+#ifdef PULLBACK_HAS_COMB
+template <class Unit>
+inline constexpr Comb<Unit> alternate(2);
 #endif
 
-/// Compilers vectorise loops over plain integers, but not over bool or the 16-bit classes.
-template <Element T>
-using Bits = std::conditional_t<std::same_as<T, bool>, std::uint8_t, std::conditional_t<Narrow<T>, std::uint16_t, T>>;
-
-/// One row. `from_step` and `to_step` may be constants, which lets the loop be vectorised.
-template <Element From, Element To, class FromStep, class ToStep>
-PULLBACK_INLINE void copy_row(const From* from, FromStep from_step, To* to, ToStep to_step, Index count) {
-  const auto* source = reinterpret_cast<const Bits<From>*>(from);
-  auto* target = reinterpret_cast<Bits<To>*>(to);
-  for (Index j = 0; j < count; ++j) {
-    const Bits<From> bits = source[j * from_step];
-    if constexpr (std::same_as<From, To>) target[j * to_step] = bits;
-    else if constexpr (std::same_as<From, bool> && !Narrow<To>) target[j * to_step] = static_cast<To>(bits);
-    else if constexpr (std::same_as<To, bool>) target[j * to_step] = convert<To>(from[j * from_step]);
-    else to[j * to_step] = convert<To>(from[j * from_step]);
-  }
+/// Whether rows of this many elements, dense on one side and `step` apart on the other, can be moved in registers.
+inline bool can_comb([[maybe_unused]] DType type, [[maybe_unused]] Index cols, [[maybe_unused]] Index step) {
+#ifdef PULLBACK_HAS_COMB
+  const Index bytes = size_of(type);
+  return (bytes == 2 || bytes == 4) && cols * bytes >= 64 && step > 1 && step <= Comb<std::uint32_t>::widest_step;
+#else
+  return false;
+#endif
 }
 
-template <Index Step>
-inline constexpr std::integral_constant<Index, Step> fixed_step;
-
-/// Row by row. Neither side has column ids.
-template <Element From, Element To>
-void copy_rows(const Matrix& from, const Matrix& to) {
-  constexpr bool in_packs = Real<From> && std::same_as<Work<From>, Work<To>>;
-  // Flipped rows get a loop of their own, for the types that they usually have.
-  constexpr bool is_common = in_packs && sizeof(From) <= 4 && (std::same_as<From, To> || std::same_as<To, float>);
+/// Rows of one type, with any steps. Neither side has column ids.
+template <class Unit>
+PULLBACK_NOINLINE PULLBACK_FLATTEN void move_rows(const Matrix& from, const Matrix& to) {
+  constexpr Index size = Raw<Unit>::size;
   const Index cols = to.cols, from_step = from.col_stride, to_step = to.col_stride;
-#ifdef PULLBACK_HAS_COMB
-  if constexpr (in_packs && std::same_as<Work<To>, float>) {
-    const auto [lesser, greater] = std::minmax(from_step, to_step);
-    if (lesser == 1 && greater > 1 && greater <= Comb::widest_step && cols >= lanes<float>)
-      return comb_rows<From, To>(from, to);
-  }
-#endif
-  for (Index i = 0; i < to.rows; ++i) {
-    const From* source = from.row<From>(i);
-    To* target = to.row<To>(i);
-    if constexpr (is_common) {
-      if (to_step == 1 && from_step == -1) {
-        copy_row(source, fixed_step<-1>, target, fixed_step<1>, cols);
-        continue;
-      }
-    }
-    if (to_step != 1 || (from_step != 1 && from_step != 0)) {
-      copy_row(source, from_step, target, to_step, cols);
-    } else if (from_step == 0) {
-      if constexpr (Wide<To>) {
-        const Pack<To> value = convert<To>(*source);
-        for (Index j = 0; j < cols; j += lanes<To>) store(target + j, value, cols - j);
-      } else {
-        std::fill_n(reinterpret_cast<Bits<To>*>(target), cols, __builtin_bit_cast(Bits<To>, convert<To>(*source)));
-      }
-    } else if constexpr (std::same_as<From, To> && !Wide<To>) {
-      std::memmove(target, source, to_size(cols) * sizeof(To));
-    } else if constexpr (in_packs) {
-      for (Index j = 0; j < cols; j += lanes<Work<To>>) store(target + j, load(source + j, cols - j), cols - j);
-    } else {
-      copy_row(source, fixed_step<1>, target, fixed_step<1>, cols);
-    }
-  }
-}
-
-using CopyRows = void (*)(const Matrix&, const Matrix&);
-
-/// Null for the rare pairs of types that are converted by way of double.
-inline CopyRows row_copier(DType from, DType to) {
-  return with_element(from, [to]<class From>(From) {
-    return with_element(to, []<class To>(To) -> CopyRows {
-      constexpr auto has = []<class T>(T) { return std::same_as<From, T> || std::same_as<To, T>; };
-      if constexpr (std::same_as<From, To> || has(double{}) || (has(float{}) && !Integer<From> && !Integer<To>) ||
-                    (std::same_as<To, Index> && !Real<From>))
-        return copy_rows<From, To>;
-      return nullptr;
+  // A row's last register overlaps the one before it.
+  const auto each_register = [&, last = cols - size](const auto& move) {
+    for_each_pair<Unit, Unit>(from, to, [&](const Unit* source, Unit* target) {
+      for (Index j = 0; j < cols; j += size) move(source, target, std::min(j, last));
     });
+  };
+  if (to_step == 1 && from_step == 0 && cols >= size) {
+    return each_register([](const Unit* source, Unit* target, Index j) {
+      Unit value;
+      std::memcpy(&value, source, sizeof(Unit));
+      Raw<Unit>{typename Raw<Unit>::Vector{} + value}.store(target + j);
+    });
+  }
+  if constexpr (sizeof(Unit) == 2 || sizeof(Unit) == 4) {
+    if (to_step == 1 && from_step == -1 && cols >= size) {
+      return each_register([](const Unit* source, Unit* target, Index j) {
+        Raw<Unit>::load(source - j - (size - 1)).reversed().store(target + j);
+      });
+    }
+#ifdef PULLBACK_HAS_COMB
+    if (std::min(from_step, to_step) == 1 && can_comb(to.type, cols, from_step * to_step)) {
+      // The commonest step is compiled with its masks as constants.
+      if (from_step == 2)
+        return each_register(
+            [](auto* source, Unit* target, Index j) { alternate<Unit>.gather(source + 2 * j, target + j); });
+      const Comb<Unit> comb(from_step * to_step);
+      return each_register([&](const Unit* source, Unit* target, Index j) {
+        to_step == 1 ? comb.gather(source + j * from_step, target + j) : comb.spread(source + j, target + j * to_step);
+      });
+    }
+#endif
+  }
+  for_each_pair<Unit, Unit>(from, to, [&](const Unit* source, Unit* target) {
+    for (Index j = 0; j < cols; ++j) std::memcpy(target + j * to_step, source + j * from_step, sizeof(Unit));
   });
 }
+
+/// As `move_rows`, for any type.
+PULLBACK_NOINLINE inline void move(const Matrix& from, const Matrix& to) {
+  const Index bytes = size_of(to.type);
+  if (from.has_dense_rows() && to.has_dense_rows()) {
+    Matrix source = from, target = to;
+    source.row_stride *= bytes, target.row_stride *= bytes;
+    return for_each_pair<std::byte, std::byte>(
+        source, target, [count = to.cols * bytes](const std::byte* in, std::byte* out) { copy_bytes(in, out, count); });
+  }
+  (bytes == 1   ? move_rows<std::uint8_t>
+   : bytes == 2 ? move_rows<std::uint16_t>
+   : bytes == 4 ? move_rows<std::uint32_t>
+                : move_rows<std::uint64_t>)(from, to);
+}
+
+/// Compilers vectorise loops over bytes, but not over bool.
+template <Element T>
+using Stored = std::conditional_t<std::same_as<T, bool>, std::uint8_t, T>;
+
+/// Dense rows.
+template <Element From, Element To>
+PULLBACK_FLATTEN void convert_rows(const Matrix& from, const Matrix& to) {
+  using Source = Stored<From>;
+  using Target = Stored<To>;
+  for_each_pair<Source, Target>(from, to, [cols = to.cols](const Source* source, Target* target) {
+    if constexpr (Narrow<From> || Narrow<To>) {
+      for (Index j = 0; j < cols; j += lanes<float>) store(target + j, load(source + j, cols - j), cols - j);
+    } else {
+      for_each_index<std::conditional_t<sizeof(From) < sizeof(To), From, To>>(cols, [&](Index j) {
+        if constexpr (std::same_as<From, bool>) target[j] = source[j];
+        else target[j] = convert<To>(source[j]);
+      });
+    }
+  });
+}
+
+struct Converter {
+  DType from, to;
+  void (*run)(const Matrix&, const Matrix&);
+};
+
+template <Element From, Element To>
+inline constexpr Converter converter{dtype_of<From>, dtype_of<To>, convert_rows<From, To>};
+
+/// The other pairs go by way of float or double, with the same result.
+inline constexpr std::array converters{
+    converter<bfloat16, float>,      converter<float, bfloat16>, converter<half, float>,
+    converter<float, half>,          converter<bool, float>,     converter<float, bool>,
+    converter<double, float>,        converter<float, double>,   converter<std::int32_t, Index>,
+    converter<bool, Index>,          converter<double, bool>,    converter<std::int32_t, double>,
+    converter<double, std::int32_t>, converter<Index, double>,   converter<double, Index>};
 
 /// to = from^T, both with dense rows of W or of other values of W's size.
 template <Wide W>
@@ -194,78 +215,79 @@ PULLBACK_NOINLINE void transpose(const Matrix& from, const Matrix& to) {
     for (Index r = 0; r < side; ++r) sources[to_size(r)] = from.row<W>(std::min(i + r, rows - 1));
     for (Index j = 0; j < cols; j += side) {
       Square<W> square;
-      const auto move_square = [&](Index rows_left, Index cols_left, auto row_of) __attribute__((always_inline)) {
-        PULLBACK_UNROLL
-        for (Index r = 0; r < side; ++r) square.set(r, load(sources[to_size(r)] + j, cols_left));
-        square.transpose();
-        PULLBACK_UNROLL
-        for (Index c = 0; c < side; ++c)
-          if (c < cols_left) store(target + row_of(j + c) * to_stride + i, square.get(c), rows_left);
-      };
-      if (i + side <= rows && j + side <= cols && to_ids == nullptr) move_square(side, side, std::identity{});
-      else move_square(rows - i, cols - j, [to_ids](Index c) { return to_ids != nullptr ? to_ids[c] : c; });
+      PULLBACK_UNROLL
+      for (Index r = 0; r < side; ++r) square.set(r, load_masked(sources[to_size(r)] + j, cols - j));
+      square.transpose();
+      const bool is_whole = i + side <= rows && j + side <= cols && to_ids == nullptr;
+      std::array<W, side * side> edge;
+      W* const first = is_whole ? target + j * to_stride + i : edge.data();
+      PULLBACK_UNROLL
+      for (Index c = 0; c < side; ++c) store(first + c * (is_whole ? to_stride : side), square.get(c));
+      for (Index c = j, end = is_whole ? j : std::min(j + side, cols); c < end; ++c)
+        store_masked(target + (to_ids != nullptr ? to_ids[c] : c) * to_stride + i, load(first + (c - j) * side),
+                     rows - i);
     }
   }
 }
 
-}  // namespace copy_detail
-
-inline void copy(const Matrix& from, const Matrix& to);
-
-namespace copy_detail {
-
-/// Copies in blocks by way of a buffer of W, whose rows run along the rows of `to`, or across them.
-template <Wide W>
-PULLBACK_NOINLINE void copy_through(const Matrix& from, const Matrix& to, bool across) {
-  constexpr Index side = 256 / sizeof(W);
-  alignas(64) std::array<W, side * side> buffer;
-  // Squares, or longer blocks where the matrix is thin.
-  const Index width = std::min(to.cols, side * side / std::min(side, to.rows)), height = side * side / width;
-  for (Index i = 0; i < to.rows; i += height) {
+/// Copies in blocks by way of a buffer of `type`, whose rows run along the rows of `to`, or across them.
+template <auto Copy>
+PULLBACK_NOINLINE void copy_through(DType type, const Matrix& from, const Matrix& to, bool across = false) {
+  constexpr Index bytes = 16384;
+  alignas(64) std::array<std::byte, bytes> buffer;
+  // Squares, or longer blocks where the matrix is thin or nothing is transposed.
+  const Index room = bytes / size_of(type);
+  const Index width = std::min(to.cols, room / std::min<Index>(from.row_stride == 1 ? 64 : 1, to.rows));
+  for (Index i = 0, height = room / width; i < to.rows; i += height) {
     for (Index j = 0; j < to.cols; j += width) {
       const Index rows = std::min(height, to.rows - i), cols = std::min(width, to.cols - j);
-      const Matrix block = across ? Matrix::of(buffer.data(), cols, rows, rows).transposed()
-                                  : Matrix::of(buffer.data(), rows, cols, cols);
-      copy(from.row_range(i, rows).col_range(j, cols), block);
-      copy(block, to.row_range(i, rows).col_range(j, cols));
+      const Matrix block{buffer.data(), type, rows, cols, across ? 1 : cols, across ? rows : 1};
+      Copy(from.row_range(i, rows).col_range(j, cols), block);
+      Copy(block, to.row_range(i, rows).col_range(j, cols));
     }
   }
+}
+
+/// How well it suits a target to be written row by row.
+inline int ease_of_rows(const Matrix& m) {
+  return m.col_ids != nullptr ? 0 : m.cols == 1 ? 1 : m.col_stride == 1 ? 3 : 2;
 }
 
 }  // namespace copy_detail
 
 /// to = from, for any two types and layouts of one shape.
-inline void copy(const Matrix& from, const Matrix& to) {
+PULLBACK_NOINLINE inline void copy(const Matrix& source, const Matrix& target) {
   using namespace copy_detail;
-  if (to.rows == 0 || to.cols == 0) return;
-  const Matrix from_t = from.transposed(), to_t = to.transposed();
-  // Make the target's rows the direction in which it is written.
-  const auto is_better = [](const Matrix& a, const Matrix& b) {
-    const auto rank = [](const Matrix& m) {
-      return m.col_ids != nullptr ? 0 : m.cols == 1 ? 1 : m.col_stride == 1 ? 3 : 2;
-    };
-    return rank(a) > rank(b);
-  };
-  if (is_better(to_t, to)) return copy(from_t, to_t);
+  if (target.rows == 0 || target.cols == 0) return;
+  Matrix from = source, to = target;
+  if (ease_of_rows(to.transposed()) > ease_of_rows(to)) from = from.transposed(), to = to.transposed();
+  if (from.is_contiguous() && to.is_contiguous()) from = from.joining_rows(to.rows), to = to.joining_rows(to.rows);
 
-  if (to.rows > 1 && from.is_contiguous() && to.is_contiguous())
-    return copy(from.joining_rows(to.rows), to.joining_rows(to.rows));
-
-  const CopyRows copier = row_copier(from.type, to.type);
+  const Matrix from_t = from.transposed();
   const bool is_crossed = to.col_stride == 1 && from_t.has_dense_rows() && !from.has_dense_rows() &&
                           (from.col_stride != 0 || from.col_ids != nullptr) && std::min(to.rows, to.cols) >= 4;
-  if (is_crossed && is_real(from.type) && work_type(from.type) == work_type(to.type)) {
+  // A few interleaved rows would leave most of a square idle.
+  const bool is_thin = from.col_stride <= 8 && from.col_ids == nullptr && can_comb(from.type, to.cols, from.col_stride);
+  if (is_crossed && !is_thin && is_real(from.type) && work_type(from.type) == work_type(to.type)) {
     if (from.type == DType::Float64) return transpose<double>(from_t, to);
-    if (from.type != to.type || is_narrow(to.type)) return copy_through<float>(from, to, is_narrow(from.type));
-    return transpose<float>(from_t, to);
+    if (from.type == to.type && !is_narrow(to.type)) return transpose<float>(from_t, to);
+    return copy_through<copy>(DType::Float32, from, to, is_narrow(from.type));
   }
-  if (copier == nullptr) return copy_through<double>(from, to, false);
-  if (from.col_ids == nullptr) return copier(from, to);
-  for (Index j = 0; j < to.cols; ++j) {
-    const Matrix column{from.at(0, j), from.type, from.rows, 1, from.row_stride};
-    if (to.row_ids == nullptr) copier(column.transposed(), to_t.row_range(j, 1));
-    else copier(column, to.col_range(j, 1));
+  if (from.type == to.type) {
+    if (from.col_ids == nullptr) return move(from, to);
+    for (Index j = 0; j < to.cols; ++j) {
+      const Matrix column{from.at(0, j), from.type, from.rows, 1, from.row_stride};
+      if (to.row_ids == nullptr) move(column.transposed(), to.transposed().row_range(j, 1));
+      else move(column, to.col_range(j, 1));
+    }
+    return;
   }
+  if (!from.has_dense_rows()) return copy_through<copy>(from.type, from, to);
+  if (!to.has_dense_rows()) return copy_through<copy>(to.type, from, to);
+  for (const Converter& direct : converters)
+    if (direct.from == from.type && direct.to == to.type) return direct.run(from, to);
+  const bool by_float = is_narrow(from.type) || is_narrow(to.type) || from.type == DType::Bool;
+  copy_through<copy>(by_float ? DType::Float32 : DType::Float64, from, to);
 }
 
 /// A matrix as plain rows of W: in place where it is that already, else copied to `buffer`, of rows * cols elements.

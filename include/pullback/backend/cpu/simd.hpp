@@ -6,4 +6,5 @@
 #include <pullback/backend/cpu/simd/comb.hpp>
 #include <pullback/backend/cpu/simd/functions.hpp>
 #include <pullback/backend/cpu/simd/memory.hpp>
+#include <pullback/backend/cpu/simd/raw.hpp>
 #include <pullback/backend/cpu/simd/shuffles.hpp>

@@ -203,10 +203,15 @@ class Rows {
 };
 
 /// to = from, broadcast and converted.
-inline void copy(View from, View to) {
+PULLBACK_NOINLINE inline void copy(View from, View to) {
+  constexpr Index tile_size = 8192;
+  if (const Index size = to.layout->row_major_size(); size > 0 && size <= tile_size) {
+    if (const Index given = from.layout->row_major_size(); given == size || given == 1)
+      return copy(Matrix{from.data, from.type, 1, size, 0, given == size ? 1 : 0}, Matrix{to.data, to.type, 1, size});
+  }
   if (to.size() == 0) return;
   const std::array views{to, from};
-  const Tiles tiles(views, 8192);
+  const Tiles tiles(views, tile_size);
   Crew(tiles.count(), to.size() / 4).run([&](Index tile, int) {
     const Tiles::Place at = tiles.place(tile);
     copy(tiles.of(1, at), tiles.of(0, at));

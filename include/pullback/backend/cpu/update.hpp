@@ -72,19 +72,21 @@ void update_piece(FunctorLoop<W> loop, const AnyUpdate& update, const Piece& pie
   block.cols = piece.size;
   std::size_t next = 0;
   const auto add = [&](View view) {
-    block.data[next] = view ? view.as<W>() + piece.begin : nullptr;
+    block.data[next] = view ? view.at(piece.begin) : nullptr;
+    block.steps[next] = sizeof(W);
     block.row_strides[next++] = 0;
   };
   std::ranges::for_each(update.outputs, add);
   std::ranges::for_each(update.inputs, add);
 
   const View narrow = update.narrow;
+  W* const value = reinterpret_cast<W*>(block.data[0]);
   if constexpr (std::same_as<W, float>) {
-    if (narrow.type == DType::BFloat16) refresh_master(narrow.as<bfloat16>() + piece.begin, block.data[0], piece.size);
-    if (narrow.type == DType::Float16) refresh_master(narrow.as<half>() + piece.begin, block.data[0], piece.size);
+    if (narrow.type == DType::BFloat16) refresh_master(narrow.as<bfloat16>() + piece.begin, value, piece.size);
+    if (narrow.type == DType::Float16) refresh_master(narrow.as<half>() + piece.begin, value, piece.size);
   }
   loop(update.rule, block);
-  if (narrow) copy(Matrix::of(block.data[0], 1, piece.size, 0), {narrow.at(piece.begin), narrow.type, 1, piece.size});
+  if (narrow) copy(Matrix::of(value, 1, piece.size, 0), {narrow.at(piece.begin), narrow.type, 1, piece.size});
 }
 
 }  // namespace update_detail

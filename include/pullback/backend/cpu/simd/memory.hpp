@@ -13,7 +13,36 @@ namespace simd_detail {
 template <class S>
 inline constexpr bool converts_in_registers = lanes<float> >= 8 && lanes<S> == lanes<float>;
 
-#if defined(EIGEN_VECTORIZE_AVX) && !defined(EIGEN_VECTORIZE_AVX512)
+// Under GCC, Eigen 3.4 overlooks the instructions for half, and converts one lane at a time.
+#if defined(EIGEN_VECTORIZE_AVX512)
+template <Narrow S>
+PULLBACK_INLINE Pack<float> widened(__m256i bits) {
+  if constexpr (std::same_as<S, half>) return Pack<float>::of(_mm512_cvtph_ps(bits));
+  else return Pack<float>::of(_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16)));
+}
+
+template <Narrow S>
+PULLBACK_INLINE __m256i rounded(Pack<float> x) {
+  if constexpr (std::same_as<S, half>) return _mm512_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#ifdef PULLBACK_BF16_DOT
+  // The conversion instruction, which Eigen uses, flushes subnormals to zero; round those as integers.
+  constexpr int subnormal = 0x20;
+  const auto normal = __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(x.v));
+  const __mmask16 tiny = _mm512_fpclass_ps_mask(x.v, subnormal);
+  if (tiny == 0) [[likely]]
+    return normal;
+  const __m512i bits = _mm512_castps_si512(x.v);
+  const __m512i odd = _mm512_srli_epi32(_mm512_slli_epi32(bits, 15), 31);
+  const __m512i biased = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
+  return _mm512_mask_cvtepi32_epi16(normal, tiny, _mm512_srli_epi32(biased, 16));
+#else
+  return packets::pcast<Packet<float>, Packet<bfloat16>>(x.v);
+#endif
+}
+
+/// The first `count` lanes, of at most 16.
+PULLBACK_INLINE __mmask16 first_lanes(Index count) { return static_cast<__mmask16>((1U << count) - 1); }
+#elif defined(EIGEN_VECTORIZE_AVX)
 /// A mask over the first `words` 32-bit words.
 inline __m256i first_words(Index words) {
   return _mm256_castps_si256((Pack<float>::ramp(0) < Pack<float>(words)).bits);
@@ -28,6 +57,13 @@ PULLBACK_INLINE Pack<Work<S>> load(const S* from) {
   using Result = Pack<Work<S>>;
   if constexpr (!Narrow<S>) {
     return Result::of(packets::ploadu<Packet<S>>(from));
+#if defined(EIGEN_VECTORIZE_AVX512)
+  } else if constexpr (Narrow<S>) {
+    return simd_detail::widened<S>(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+#elif defined(EIGEN_VECTORIZE_AVX) && defined(__F16C__)
+  } else if constexpr (std::same_as<S, half>) {
+    return Result::of(_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#endif
   } else if constexpr (simd_detail::converts_in_registers<S>) {
     return Result::of(packets::pcast<Packet<S>, Packet<float>>(packets::ploadu<Packet<S>>(from)));
   } else {
@@ -41,18 +77,12 @@ template <class S>
 PULLBACK_INLINE void store(S* to, Pack<Work<S>> x) {
   if constexpr (!Narrow<S>) {
     packets::pstoreu(to, x.v);
-#ifdef PULLBACK_BF16_DOT
-  } else if constexpr (std::same_as<S, bfloat16>) {
-    // The conversion instruction, which Eigen uses, flushes subnormals to zero; round those as integers.
-    constexpr int subnormal = 0x20;
-    auto rounded = __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(x.v));
-    if (const __mmask16 tiny = _mm512_fpclass_ps_mask(x.v, subnormal); tiny != 0) [[unlikely]] {
-      const __m512i bits = _mm512_castps_si512(x.v);
-      const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-      const __m512i biased = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
-      rounded = _mm512_mask_cvtepi32_epi16(rounded, tiny, _mm512_srli_epi32(biased, 16));
-    }
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), rounded);
+#if defined(EIGEN_VECTORIZE_AVX512)
+  } else if constexpr (Narrow<S>) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), simd_detail::rounded<S>(x));
+#elif defined(EIGEN_VECTORIZE_AVX) && defined(__F16C__)
+  } else if constexpr (std::same_as<S, half>) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT));
 #endif
   } else if constexpr (simd_detail::converts_in_registers<S>) {
     packets::pstoreu(to, packets::pcast<Packet<float>, Packet<S>>(x.v));
@@ -65,28 +95,14 @@ PULLBACK_INLINE void store(S* to, Pack<Work<S>> x) {
 
 namespace simd_detail {
 
-/// Copies fewer elements than fill a register, touching no memory beyond them.
-template <class S>
-PULLBACK_INLINE void copy_few(const S* from, S* to, Index count) {
-#ifdef PULLBACK_AVX512_16_BIT
-  if constexpr (Narrow<S>) {
-    const auto mask = static_cast<__mmask16>((1U << count) - 1);
-    _mm256_mask_storeu_epi16(to, mask, _mm256_maskz_loadu_epi16(mask, from));
-    return;
-  }
-#endif
-  std::copy_n(from, count, to);
-}
-
 template <class S>
 PULLBACK_INLINE Pack<Work<S>> load_few(const S* from, Index count) {
 #if defined(EIGEN_VECTORIZE_AVX512)
-  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  const __mmask16 mask = first_lanes(count);
   if constexpr (std::same_as<S, float>) return Pack<S>::of(_mm512_maskz_loadu_ps(mask, from));
   if constexpr (std::same_as<S, double>) return Pack<S>::of(_mm512_maskz_loadu_pd(static_cast<__mmask8>(mask), from));
 #ifdef PULLBACK_AVX512_16_BIT
-  if constexpr (Narrow<S>)
-    return Pack<float>::of(packets::pcast<Packet<S>, Packet<float>>(_mm256_maskz_loadu_epi16(mask, from)));
+  if constexpr (Narrow<S>) return widened<S>(_mm256_maskz_loadu_epi16(mask, from));
 #endif
 #elif defined(EIGEN_VECTORIZE_AVX)
   if constexpr (std::same_as<S, float>) return Pack<S>::of(_mm256_maskload_ps(from, first_words(count)));
@@ -101,16 +117,19 @@ PULLBACK_INLINE Pack<Work<S>> load_few(const S* from, Index count) {
 template <class S>
 PULLBACK_INLINE void store_few(S* to, Pack<Work<S>> x, Index count) {
 #if defined(EIGEN_VECTORIZE_AVX512)
-  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  const __mmask16 mask = first_lanes(count);
   if constexpr (std::same_as<S, float>) return _mm512_mask_storeu_ps(to, mask, x.v);
   if constexpr (std::same_as<S, double>) return _mm512_mask_storeu_pd(to, static_cast<__mmask8>(mask), x.v);
+#ifdef PULLBACK_AVX512_16_BIT
+  if constexpr (Narrow<S>) return _mm256_mask_storeu_epi16(to, mask, rounded<S>(x));
+#endif
 #elif defined(EIGEN_VECTORIZE_AVX)
   if constexpr (std::same_as<S, float>) return _mm256_maskstore_ps(to, first_words(count), x.v);
   if constexpr (std::same_as<S, double>) return _mm256_maskstore_pd(to, first_words(2 * count), x.v);
 #endif
   std::array<S, lanes<Work<S>>> all;
   store(all.data(), x);
-  copy_few(all.data(), to, count);
+  std::copy_n(all.data(), count, to);
 }
 
 }  // namespace simd_detail
@@ -129,6 +148,26 @@ PULLBACK_INLINE void store(S* to, Pack<Work<S>> x, Index left) {
   if (left >= lanes<Work<S>>) [[likely]]
     return store(to, x);
   simd_detail::store_few(to, x, left);
+}
+
+/// As `load` and `store`, in half the code where a masked move costs no more than a whole one. For loops whose `left`
+/// is seldom a constant.
+template <class S>
+PULLBACK_INLINE Pack<Work<S>> load_masked(const S* from, Index left) {
+#ifdef PULLBACK_AVX512_16_BIT
+  return simd_detail::load_few(from, std::min(left, lanes<Work<S>>));
+#else
+  return load(from, left);
+#endif
+}
+
+template <class S>
+PULLBACK_INLINE void store_masked(S* to, Pack<Work<S>> x, Index left) {
+#ifdef PULLBACK_AVX512_16_BIT
+  simd_detail::store_few(to, x, std::min(left, lanes<Work<S>>));
+#else
+  store(to, x, left);
+#endif
 }
 
 /// As `load`, with `padding` in the lanes past the end.
