@@ -29,7 +29,9 @@ inline void check_range(std::string_view op, View index, View indexed, int axis)
       std::make_unsigned_t<I> greatest = 0;  // a negative index counts as a huge one
       for (Index i = 0; i < ids.rows; ++i) {
         const auto* const row = ids.row<decltype(greatest)>(i);
-        for (Index j = 0; j < ids.cols; ++j) greatest = std::max(greatest, row[j * ids.col_stride]);
+        if (ids.col_stride == 1) for_each_index<I>(ids.cols, [&](Index j) { greatest = std::max(greatest, row[j]); });
+        else
+          for (Index j = 0; j < ids.cols; ++j) greatest = std::max(greatest, row[j * ids.col_stride]);
       }
       if (!std::in_range<I>(greatest) || std::cmp_greater_equal(greatest, size)) is_valid = false;
     });
@@ -47,6 +49,14 @@ inline Index id_at(const Matrix& ids, Index row, Index col) {
   return ids.type == DType::Int32 ? *reinterpret_cast<const std::int32_t*>(id) : *reinterpret_cast<const Index*>(id);
 }
 
+/// Calls `f(j)` for each j below `count`, in order. A step this short would be outweighed by its loop.
+template <class F>
+PULLBACK_INLINE void in_fours(Index count, const F& f) {
+  Index j = 0;
+  for (; j + 4 <= count; j += 4) f(j), f(j + 1), f(j + 2), f(j + 3);
+  for (; j < count; ++j) f(j);
+}
+
 /// to[i, j] = the element `stride` ids[i, j] on from from[i, j], for elements of `Bytes`. `to` has dense rows.
 template <std::size_t Bytes, class I>
 void pick(const Matrix& from, Index stride, const Matrix& ids, const Matrix& to) {
@@ -56,7 +66,7 @@ void pick(const Matrix& from, Index stride, const Matrix& ids, const Matrix& to)
     auto* const target = to.row<std::array<std::byte, Bytes>>(i);
     const I* const id = ids.row<I>(i);
     if (step == 0 && stride == 1 && id_step == 1) {
-      for (Index j = 0; j < cols; ++j) target[j] = source[id[j]];
+      in_fours(cols, [&](Index j) { target[j] = source[id[j]]; });
     } else {
       for (Index j = 0; j < cols; ++j) target[j] = source[j * step + id[j * id_step] * stride];
     }
@@ -72,7 +82,7 @@ void add_each(const Matrix& values, const Matrix& ids, const Matrix& to, Index s
     const I* const id = ids.row<I>(i);
     W* const target = to.row<W>(i);
     if (step == 0 && stride == 1 && id_step == 1) {
-      for (Index j = 0; j < cols; ++j) target[id[j]] += value[j];
+      in_fours(cols, [&](Index j) { target[id[j]] += value[j]; });
     } else {
       for (Index j = 0; j < cols; ++j) target[j * step + id[j * id_step] * stride] += value[j];
     }
@@ -85,6 +95,12 @@ void add_rows(const Matrix& values, const Matrix& ids, const Matrix& to, Index f
   for (Index i = 0; i < values.rows; ++i) {
     const Index id = id_at(ids, i, 0);
     if (id < first || id >= last) continue;
+    if constexpr (std::same_as<W, float>) {
+      if (values.is_plain(DType::BFloat16)) {
+        combine_row<Reduction::Sum>(to.row<W>(id), values.row<bfloat16>(i), values.cols);
+        continue;
+      }
+    }
     const Matrix row = as_plain(values.row_range(i, 1), buffer);
     combine_row<Reduction::Sum>(to.row<W>(id), row.row<W>(0), values.cols);
   }
@@ -111,7 +127,7 @@ inline void gather(std::string_view op, View in, int axis, View index, View out)
       for (Index i = 0; i < at.rows; ++i) {
         Matrix row = from.row_range(i, 1);
         row.data += id_at(ids, i, 0) * stride * bytes;
-        if (is_direct && row.has_dense_rows()) std::memcpy(to.at(i, 0), row.data, to_size(at.cols * bytes));
+        if (is_direct && row.has_dense_rows()) copy_bytes(row.data, to.at(i, 0), at.cols * bytes);
         else copy(row, to.row_range(i, 1));
       }
       return;

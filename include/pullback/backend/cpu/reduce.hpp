@@ -41,8 +41,8 @@ W reduce_row(const S* row, Index count) {
       constexpr bool decisive = Kind != Reduction::Min;
       return std::memchr(row, decisive, to_size(count)) != nullptr ? decisive : !decisive;
     }
-    W total = row[0];
-    for (Index j = 1; j < count; ++j) total = combine<Kind>(total, row[j]);
+    W total = Kind == Reduction::Sum ? W{0} : row[0];
+    for_each_index<S>(count, [&](Index j) { total = combine<Kind>(total, row[j]); });
     return total;
   }
 }
@@ -65,7 +65,7 @@ void combine_row(W* totals, const S* row, Index count) {
     for (Index j = 0; j < count; j += lanes<W>)
       store(totals + j, combine<Kind>(load(totals + j, count - j), load(row + j, count - j)), count - j);
   } else {
-    for (Index j = 0; j < count; ++j) totals[j] = combine<Kind>(totals[j], row[j]);
+    for_each_index<S>(count, [&](Index j) { totals[j] = combine<Kind>(totals[j], row[j]); });
   }
 }
 
@@ -91,10 +91,10 @@ PULLBACK_NOINLINE void reduce_dense(const Matrix& tile, bool along_rows, bool is
     for (const Index stride = tile.row_stride; i + 8 <= tile.rows; i += 8) {
       const S* const first = tile.row<S>(i);
       for (Index j = 0; j < cols; j += lanes<W>) {
-        Pack<W> part = load(first + j, cols - j);
+        Pack<W> part = load_masked(first + j, cols - j);
         PULLBACK_UNROLL
-        for (Index r = 1; r < 8; ++r) part = combine<Kind>(part, load(first + r * stride + j, cols - j));
-        store(totals + j, combine<Kind>(load(totals + j, cols - j), part), cols - j);
+        for (Index r = 1; r < 8; ++r) part = combine<Kind>(part, load_masked(first + r * stride + j, cols - j));
+        store_masked(totals + j, combine<Kind>(load_masked(totals + j, cols - j), part), cols - j);
       }
     }
   }
@@ -126,6 +126,16 @@ void reduce_tile(const Matrix& tile, bool along_rows, W* totals, W* buffer) {
                           along_rows ? totals + i : totals);
 }
 
+/// For a loss or a bias's gradient in a small model, planning would cost more than the sum. Gives the size of `out` if
+/// `in` is a small dense matrix that is reduced whole or down its columns, and needs no buffer; else 0.
+inline Index kept_columns(View in, View out) {
+  const Index size = in.layout->row_major_size(), kept = out.layout->row_major_size();
+  if (size == 0 || size > longest_row || (kept > 1 && kept < shortest_row)) return 0;
+  Index trailing = 1;
+  for (int axis = -1; axis >= -out.rank() && out.size(axis) == in.size(axis); --axis) trailing *= in.size(axis);
+  return trailing == kept ? kept : 0;
+}
+
 /// to[j] = total + from[0] + ... + from[j]. Returns the new total.
 template <class Total, class W>
 Total scan_along(const W* from, W* to, Index count, Total total) {
@@ -147,6 +157,14 @@ Total scan_along(const W* from, W* to, Index count, Total total) {
 template <Element W>
 void reduce(Reduction kind, View in, View out) {
   using namespace reduce_detail;
+  const auto reduce_one = kind == Reduction::Sum   ? reduce_tile<Reduction::Sum, W>
+                          : kind == Reduction::Max ? reduce_tile<Reduction::Max, W>
+                                                   : reduce_tile<Reduction::Min, W>;
+  if (const Index kept = kept_columns(in, out); kept > 0 && in.type == dtype_of<W> && out.type == dtype_of<W>) {
+    const Index cols = kept == 1 ? in.size() : kept;
+    return reduce_one(Matrix{in.data, in.type, in.size() / cols, cols, cols}, kept == 1, out.as<W>(), nullptr);
+  }
+
   const std::array views{in, out};
   Space space(views);
   const auto reduced_size = [&](Index axis) { return space.strides(1)[axis] == 0 ? space.shape()[axis] : 1; };
@@ -166,9 +184,6 @@ void reduce(Reduction kind, View in, View out) {
   const Layout partial = Layout::row_major(along_rows ? shape.with(-1, cols.count()) : shape.with(-2, rows.count()));
   const Scratch<W> partials(partial.shape.product());
 
-  const auto reduce_one = kind == Reduction::Sum   ? reduce_tile<Reduction::Sum, W>
-                          : kind == Reduction::Max ? reduce_tile<Reduction::Max, W>
-                                                   : reduce_tile<Reduction::Min, W>;
   const Crew crew(space.planes() * rows.count() * cols.count(), in.size() / 4);
   const PerWorker<W> buffers(crew, std::min(longest_row, rows.size(0) * cols.size(0))), row_totals(crew, rows.size(0));
   crew.run([&](Index task, int worker) {
@@ -218,8 +233,7 @@ void scan(View in, int axis, View out) {
         const W* const term = terms.row<W>(i);
         W* const sum = sums.row<W>(i);
         if (is_along) totals[i] = reduce_detail::scan_along(term, sum, count, totals[i]);
-        else
-          for (Index j = 0; j < count; ++j) sum[j] = static_cast<W>(totals[j] += term[j]);
+        else for_each_index<W>(count, [&](Index j) { sum[j] = static_cast<W>(totals[j] += term[j]); });
       }
       if (sums.data != target.data) copy(sums, target);
     }

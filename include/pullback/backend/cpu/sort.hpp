@@ -26,7 +26,7 @@ Key<W> key_of(W value) {
   }
 }
 
-/// Keys, the positions that they came from, and as much room again for each.
+/// Keys, the positions that they came from, and as much room again for each. A register past the keys can be read.
 template <class K>
 struct Entries {
   K *keys, *spare_keys;
@@ -35,9 +35,9 @@ struct Entries {
   void swap_with_spares() { std::swap(keys, spare_keys), std::swap(places, spare_places); }
 
   /// A stable sort, with no branch that depends on the keys' order.
-  void sort(Index count) {
-    constexpr Index few = 384 / sizeof(K);  // up to here, comparing all pairs in vectors is quicker
-    if (count <= few) return sort_by_counting_lesser(static_cast<K>(count));
+  PULLBACK_NOINLINE void sort(Index count) {
+    constexpr Index few = 48 + 8 * Raw<K>::size;  // up to here, comparing all pairs in vectors is quicker
+    if (count <= few) return sort_by_counting_lesser(count);
     std::array<std::array<std::uint32_t, 256>, sizeof(K)> starts{};
     const auto digit = [](K key, std::size_t place) { return static_cast<std::uint8_t>(key >> 8 * place); };
     for (Index i = 0; i < count; ++i) {
@@ -61,16 +61,18 @@ struct Entries {
   /// interleaved groups, the `kept`-th is no less than any that is wanted.
   Index shortlist(Index count, Index kept) {
     const Index groups = round_up(2 * kept, run);
-    if (count < 2 * groups) return std::iota(places, places + count, 0), count;
+    if (count <= 4 * groups) return std::iota(places, places + count, 0), count;
     K* const least = spare_keys;
     std::copy_n(keys, groups, least);
     for (Index first = groups; first < count; first += groups) {
       const K* const next = keys + std::min(first, count - groups);
       const Index fresh = first - (next - keys);  // the last step overlaps the one before
-      for (Index j = 0; j < groups; ++j) least[j] = std::min(least[j], j < fresh ? ~K{0} : next[j]);
+      for_each_index<K>(groups - fresh,
+                        [&](Index j) { least[fresh + j] = std::min(least[fresh + j], next[fresh + j]); });
     }
-    if (kept > 1) std::nth_element(least, least + kept - 1, least + groups);
-    const K bound = kept > 1 ? least[kept - 1] : *std::min_element(least, least + groups);
+    Entries leaders{least, least + groups, places, spare_places};  // their places are of no interest
+    if (kept > 1) leaders.sort(groups);
+    const K bound = kept > 1 ? leaders.keys[kept - 1] : *std::min_element(least, least + groups);
     Index found = 0;
     for (Index first = 0; first < count; first += run) {
       const Index last = std::min(first + run, count);
@@ -99,12 +101,22 @@ struct Entries {
     return any_lane(flags != flags);  // all ones is a NaN
   }
 
-  void sort_by_counting_lesser(K count) {
-    for (K i = 0; i < count; ++i) {
-      const K key = keys[i];
-      K rank = 0;
-      for (K j = 0; j < count; ++j) rank += K{keys[j] < key} + (K{keys[j] == key} & K{j < i});
-      spare_places[rank] = places[i];
+  void sort_by_counting_lesser(Index count) {
+    using Vector = typename Raw<K>::Vector;
+    for (Index first = 0; first < count; first += Raw<K>::size) {
+      const Index last = std::min(first + Raw<K>::size, count);
+      const Vector own = Raw<K>::load(keys + first).v;
+      Vector ranks{}, lane;
+      for (Index i = 0; i < Raw<K>::size; ++i) lane[i] = static_cast<K>(i);
+      // Of equal keys, the earlier is the lesser.
+      for (Index j = 0; j < first; ++j) ranks = keys[j] <= own ? ranks + 1 : ranks;
+      for (Index j = first; j < last; ++j)
+        ranks -= __builtin_bit_cast(Vector, (keys[j] < own) | ((keys[j] == own) & (static_cast<K>(j - first) < lane)));
+      for (Index j = last; j < count; ++j) ranks = keys[j] < own ? ranks + 1 : ranks;
+      for (Index i = first; i < last; ++i) {
+        const K rank = ranks[i - first];
+        spare_keys[rank] = keys[i], spare_places[rank] = places[i];
+      }
     }
     swap_with_spares();
   }
@@ -149,20 +161,22 @@ void argsort(View in, int axis, bool descending, View out) {
                           std::max<Index>(4096 / width, std::abs(in.stride(axis)) > 8 ? 16 : 1));
   const Crew crew(lines.batches(), in.size() * (4 * kept > width ? 16 : 1) + out.size() * 24);
   const PerWorker<W> buffers(crew, lines.most_per_batch() * width);
-  const PerWorker<K> keys(crew, 2 * width);
+  const PerWorker<K> keys(crew, 2 * width + Raw<K>::size);
   const PerWorker<std::int32_t> places(crew, 2 * width);
   crew.run([&, width, kept](Index batch, int worker) {
     const Matrix values = as_plain(lines.of(0, batch), buffers[worker]), to = lines.of(1, batch);
     const K reversal = descending ? ~K{0} : 0;
-    const bool picks = kept <= 8 && kept * width <= 1024;  // each pick is a pass over the row
+    // Each pick is a pass over the row, and costs as much as ranking sixteen of its elements.
+    const bool picks = kept <= 8 && kept * width <= 1024 && (kept <= 2 || 16 * kept <= width);
     for (Index i = 0; i < values.rows; ++i) {
       sort_detail::Entries<K> entries{keys[worker], keys[worker] + width, places[worker], places[worker] + width};
       bool is_picked = false;
       if constexpr (Wide<W>)
         is_picked = picks && sort_detail::pick_in_packs(values.row<W>(i), width, kept, descending, entries.places);
       if (!is_picked) {
-        std::transform(values.row<W>(i), values.row<W>(i) + width, entries.keys,
-                       [reversal](W x) { return sort_detail::key_of(x) ^ reversal; });
+        for_each_index<W>(width, [row = values.row<W>(i), key = entries.keys, reversal](Index j) {
+          key[j] = sort_detail::key_of(row[j]) ^ reversal;
+        });
         entries.sort(entries.shortlist(width, kept));
       }
       for (Index j = 0; j < kept; ++j) to.row<std::int32_t>(i)[j * to.col_stride] = entries.places[j];
