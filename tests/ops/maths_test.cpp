@@ -186,6 +186,16 @@ TEST_CASE("functions are within a few ulps of <cmath>, at zeros, subnormals, inf
   check_ulps<double>();
 }
 
+TEST_CASE("gelu keeps its relative accuracy far into the tail") {
+  const Floats x = pb::cast<float>(random_values({4000}, -12, 6));
+  const std::vector<float> arguments = x.to_vector(), results = pb::gelu(x).to_vector();
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const long double at = arguments[i];
+    if (ulps_between(results[i], at / 2 * erfcl(-at / sqrtl(2))) > 8 + 2 * at * at)
+      FAIL("gelu of ", at, " is ", results[i]);
+  }
+}
+
 TEST_CASE("exact cases come out exact") {
   CHECK(near(pb::pow(Floats::from({4}, {3, -2, 10, 4}), Floats::from({4}, {2, 5, 7, -0.5F})), {9, -32, 1e7, 0.5}, 0));
   CHECK(near(pb::log10(Floats::from({3}, {1, 1000, 1e10F})), {0, 3, 10}, 0));

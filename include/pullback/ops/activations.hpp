@@ -72,12 +72,26 @@ struct Selu {
   }
 };
 
+/// The standard normal distribution function. A backend may have a quicker form for its packs.
+struct NormalDistribution : Rule {
+  static constexpr std::string_view name = "gelu";
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(X x) const {
+    if constexpr (requires { normal_distribution(x); }) return normal_distribution(x);
+    else return constant<X>(0.5) * pullback::erfc(x * constant<X>(-std::numbers::sqrt2 / 2));  // 1 + erf would cancel
+  }
+  template <std::size_t, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
+    constexpr double peak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+    return t * constant<X>(peak) * pullback::exp(x * constant<X>(-0.5) * x);
+  }
+};
+
 struct Gelu {
   static constexpr std::string_view name = "gelu";
   template <class X>
   PULLBACK_HOST_DEVICE X operator()(const X& x) const {
-    // 1 + erf would cancel for negative x.
-    return x * (constant<X>(0.5) * pullback::erfc(x * constant<X>(-std::numbers::sqrt2 / 2)));
+    return x * evaluate(NormalDistribution{}, x);
   }
 };
 

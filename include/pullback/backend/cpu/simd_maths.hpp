@@ -64,6 +64,11 @@ PULLBACK_INLINE Pack<float> exp_near_zero(Pack<float> r) {
   return fma(fma(fma(p, r, 0.499999934F), r, 1), r, 1);
 }
 
+/// A minimax fit of e^r - 1 on the same range, with a relative error of 1.4e-8.
+PULLBACK_INLINE Pack<float> expm1_near_zero(Pack<float> r) {
+  return fma(r * r, polynomial(r, 0.49999997F, 0.166665465F, 0.041667439F, 0.00836625136F, 0.00138702756F), r);
+}
+
 /// x = 2^exponent (1 + fraction), with 1 + fraction from sqrt(1/2) to sqrt(2). Where the logarithm of x is not finite,
 /// the exponent is that logarithm.
 struct Decomposed {
@@ -148,10 +153,7 @@ inline Pack<float> expm1(Pack<float> x) {
   using namespace simd_detail;
   x = min(max(x, -20), 89);  // beyond these the result is -1 and infinity
   const Pack<float> shifted = fma(x, std::numbers::log2e, exponent_shift<float>), n = shifted - exponent_shift<float>;
-  const Pack<float> r = remainder_of_ln2(x, n);
-  // A minimax fit of e^r - 1, with a relative error of 1.4e-8.
-  const Pack<float> p =
-      fma(r * r, polynomial(r, 0.49999997F, 0.166665465F, 0.041667439F, 0.00836625136F, 0.00138702756F), r);
+  const Pack<float> p = expm1_near_zero(remainder_of_ln2(x, n));
   const Pack<float> half_power = power_of_two(shifted - 1);  // 2^n itself can overflow
   return copysign(select(n == 0, p, 2 * fma(half_power, p, half_power - 0.5)), x);
 }
@@ -233,7 +235,11 @@ inline Pack<float> cosh(Pack<float> x) {
   return select(is_large, 0.5 * e * e, 0.5 * e + 0.5 / e);
 }
 inline Pack<float> tanh(Pack<float> x) {
-  const Pack<float> e = expm1(2 * min(abs(x), 10));
+  using namespace simd_detail;
+  // e = expm1(2 |x|), without its guards. The quotient damps the error of ln 2, so one part of that will do.
+  const Pack<float> twice = min(abs(x + x), 20), shifted = fma(twice, std::numbers::log2e, exponent_shift<float>);
+  const Pack<float> r = fma(shifted - exponent_shift<float>, -std::numbers::ln2, twice), power = power_of_two(shifted);
+  const Pack<float> e = fma(power, expm1_near_zero(r), power - 1);
   return copysign(e / (e + 2), x);
 }
 
@@ -263,6 +269,20 @@ inline Pack<float> erfc(Pack<float> x) {
   const Pack<float> error = has_fma ? fma(a, a, -(a * a)) : (a - high) * (a + high) + (high * high - a * a);
   const Pack<float> tail = fma(-error, scaled, scaled) * exp(-(x * x));
   return select(x < 0, 2 - tail, tail);
+}
+
+/// The standard normal distribution function, in two thirds of the steps that erfc takes. Its error is at most 8 + 2
+/// x^2 ulps, which grows as the effect of rounding x does.
+inline Pack<float> normal_distribution(Pack<float> x) {
+  // The tail beyond a is e^(-a^2 / 2) times a minimax fit in t. It underflows before a reaches 14.5.
+  const Pack<float> a = min(abs(x), 14.5), t = 3.875 / (a + 3.875), z = a * (-std::numbers::log2e / 2);
+  const Pack<float> high = fma(fma(fma(t, -0.0768480226F, 0.250150263F), t, -0.13498953F), t, 0.185902759F);
+  const Pack<float> scaled = t * fma(fma(fma(high, t, 0.0653405488F), t, 0.107805133F), t, 0.102638975F);
+  // 2^(z a) = 2^n 2^r, with a minimax fit of the latter whose relative error is 9e-8.
+  const Pack<float> n = fma(z, a, exponent_shift<float>) - exponent_shift<float>, r = fma(z, a, -n);
+  const Pack<float> p = fma(fma(fma(r, 0.00132647273F, 0.00967151305F), r, 0.0555073375F), r, 0.240222421F);
+  const Pack<float> tail = ldexp(scaled * fma(fma(p, r, 0.693146978F), r, 1), n);
+  return select(x > 0, 1 - tail, tail);
 }
 
 inline Pack<float> erf(Pack<float> x) {
