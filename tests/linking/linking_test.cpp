@@ -20,11 +20,27 @@ TEST_CASE("files built for different instruction sets share tensors, in either l
   CHECK(run_command("host_last").output == "right");
 }
 
-TEST_CASE("-ffast-math is refused by name") {
-  const Finished compiler = run_command("'" PULLBACK_COMPILER "' -ffast-math -fsyntax-only -x c++ '" PULLBACK_SOURCE_DIR
-                                        "/include/pullback/core/config.hpp'");
-  CHECK(compiler.status != 0);
-  CHECK(compiler.said("without -ffast-math"));
+/// Compiles the library's first header as a system header, as its users do once it is installed.
+Finished compile_with(const std::string& flags) {
+  return run_command("echo '#include <pullback/core/config.hpp>' | '" PULLBACK_COMPILER "' -std=c++20 " + flags +
+                     " -isystem '" PULLBACK_SOURCE_DIR "/include' -fsyntax-only -x c++ -");
+}
+
+TEST_CASE("-ffast-math is refused by name, and so is each part of it that changes results") {
+  for (const std::string flags : {"-ffast-math", "-ffast-math -fno-finite-math-only", "-funsafe-math-optimizations",
+                                  "-fassociative-math -fno-signed-zeros -fno-trapping-math", "-freciprocal-math",
+                                  "-fno-signed-zeros", "-ffinite-math-only",
+#ifdef __clang__
+                                  "-fapprox-func", "-fno-honor-nans", "-fno-honor-infinities"
+#endif
+       }) {
+    const Finished compiler = compile_with(flags);
+    INFO(flags, ": ", compiler.output);
+    CHECK((compiler.status != 0 && compiler.said("compile this file without")));
+    CHECK(compiler.said(flags.substr(0, flags.find(' '))));
+  }
+  const Finished harmless = compile_with("-fno-math-errno -fno-trapping-math -ffp-contract=fast -Wall -Wpedantic");
+  CHECK((harmless.status == 0 && harmless.output.empty()));
 }
 
 }  // namespace testing::linking

@@ -1,10 +1,7 @@
-// Compiler attributes, and the one compiler mode that the library refuses.
+// Compiler attributes.
 #pragma once
 
-#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
-#error \
-    "pullback needs infinities, NaN and exact rounding: compile this file without -ffast-math, -fassociative-math or -ffinite-math-only"
-#endif
+#include <pullback/core/exact_floats.hpp>
 
 #ifdef __CUDACC__
 #define PULLBACK_HOST_DEVICE __host__ __device__
