@@ -5,6 +5,7 @@
 #include <latch>
 #include <tests/support/check_op.hpp>
 #include <tests/support/files.hpp>
+#include <tests/support/sanitizers.hpp>
 
 namespace testing::threads {
 
@@ -124,7 +125,7 @@ TEST_CASE("the pool can be resized while another thread computes") {
   CHECK(wrong == 0);
 }
 
-#ifndef __SANITIZE_THREAD__  // which cannot start threads after a fork
+#ifndef PULLBACK_THREAD_SANITIZER  // which cannot start threads after a fork
 TEST_CASE("a child of fork runs parallel ops on threads of its own, and exits") {
   const auto x = random_values({300, 300});
   const auto expected = pb::matmul(x, x);

@@ -6,6 +6,7 @@
 
 #include <iostream>
 #include <tests/linking/module.hpp>
+#include <tests/support/sanitizers.hpp>
 
 #pragma weak module_layer
 
@@ -34,7 +35,7 @@ int main(int argc, char** argv) try {
   auto* layer = &module_layer;
   if (argc > 1) layer = reinterpret_cast<decltype(layer)>(dlsym(dlopen(argv[1], RTLD_NOW), "module_layer"));
   const bool before = gives_the_gradient(layer);
-#ifndef __SANITIZE_THREAD__  // which cannot start threads after a fork
+#ifndef PULLBACK_THREAD_SANITIZER  // which cannot start threads after a fork
   if (fork() == 0) return gives_the_gradient(layer) ? 0 : 1;
   if (int status = -1; wait(&status) < 0 || status != 0) return 1;
 #endif

@@ -10,7 +10,7 @@ std::atomic<std::size_t> allocations{0};
 
 std::size_t testing::heap_allocations() { return allocations; }
 
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#if !defined(PULLBACK_ADDRESS_SANITIZER) && !defined(PULLBACK_THREAD_SANITIZER)
 // The standard library's other forms of new and delete call these.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 void* operator new(std::size_t bytes, std::align_val_t alignment) {

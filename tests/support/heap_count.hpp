@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <tests/support/sanitizers.hpp>
 
 namespace testing {
 
 /// Sanitizers bring an operator new of their own.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(PULLBACK_ADDRESS_SANITIZER) || defined(PULLBACK_THREAD_SANITIZER)
 inline constexpr bool counts_heap = false;
 #else
 inline constexpr bool counts_heap = true;

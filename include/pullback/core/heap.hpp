@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <new>
+#include <pullback/core/sanitizer.hpp>
 
 namespace pullback::detail {
 
@@ -21,7 +22,9 @@ class Heap {
  public:
   /// Null if the system has no memory left.
   void* allocate(std::size_t bytes) {
-    const std::size_t size = sizeof(Block) + round_to(bytes, block_alignment);
+    if (bytes > largest_block) return nullptr;
+    const std::size_t guard = sanitizer::is_on() ? guard_bytes : 0;
+    const std::size_t size = sizeof(Block) + round_to(bytes, block_alignment) + guard;
     Block* block = find(size);
     if (block != nullptr) {
       unlist(block);
@@ -31,12 +34,14 @@ class Heap {
     if (block->size - size >= smallest_block) split(block, size);
     live_ += block->size;
     peak_ = std::max(peak_, live_);
+    sanitizer::allow(block + 1, bytes);
     return block + 1;
   }
 
   void free(void* memory) {
     Block* block = static_cast<Block*>(memory) - 1;
     live_ -= block->size;
+    sanitizer::forbid(memory, block->size - sizeof(Block));
     if (Block* next = block->after(); next != nullptr && next->is_free) {
       unlist(next);
       absorb(block, next);
@@ -58,6 +63,7 @@ class Heap {
         if (block->before != nullptr || !block->is_last) continue;
         unlist(block);
         held_ -= block->size;
+        sanitizer::allow(block, block->size);
         ::operator delete(block, std::align_val_t{huge_page});
       }
     }
@@ -71,6 +77,8 @@ class Heap {
  private:
   static constexpr std::size_t huge_page = std::size_t{2} << 20;
   static constexpr std::size_t smallest_block = 1024;
+  static constexpr std::size_t largest_block = SIZE_MAX / 4;  // so that no sum of sizes wraps around
+  static constexpr std::size_t guard_bytes = 256;             // after each block, for the address sanitizer
   static constexpr std::size_t bin_count = 128;
 
   struct alignas(block_alignment) Block {
@@ -119,10 +127,12 @@ class Heap {
     madvise(segment, bytes, MADV_HUGEPAGE);
 #endif
     held_ += bytes;
+    sanitizer::forbid(static_cast<Block*>(segment) + 1, bytes - sizeof(Block));
     return new (segment) Block{.size = bytes, .is_last = true};
   }
 
   void split(Block* block, std::size_t size) {
+    sanitizer::allow(block->at(size), sizeof(Block));
     auto* rest = new (block->at(size)) Block{.size = block->size - size, .before = block, .is_last = block->is_last};
     if (Block* next = rest->after()) next->before = rest;
     block->size = size;
@@ -130,10 +140,11 @@ class Heap {
     list(rest);
   }
 
-  static void absorb(Block* block, const Block* next) {
+  static void absorb(Block* block, Block* next) {
     block->size += next->size;
     block->is_last = next->is_last;
     if (Block* after = block->after()) after->before = block;
+    sanitizer::forbid(next, sizeof(Block));
   }
 
   void list(Block* block) {

@@ -12,7 +12,8 @@
 namespace pullback {
 namespace detail {
 
-/// One thread's freed small blocks, in lists by size. A block may be freed on any thread.
+/// One thread's freed small blocks, in lists by size. A block may be freed on any thread. Under the address
+/// sanitizer none is kept, so that it tracks each by itself.
 class SmallBlocks {
  public:
   static constexpr std::size_t largest = 1024;
@@ -20,7 +21,8 @@ class SmallBlocks {
   void* allocate(std::size_t bytes) {
     const std::size_t lines = lines_of(bytes);
     Free* block = lists_[lines];
-    if (block == nullptr) return ::operator new(lines * block_alignment, alignment, std::nothrow);
+    if (block == nullptr)
+      return ::operator new(sanitizer::is_on() ? bytes : lines * block_alignment, alignment, std::nothrow);
     lists_[lines] = block->next;
     room_ += lines;
     return block;
@@ -55,7 +57,7 @@ class SmallBlocks {
 
   /// Starts caching on first use. The cache itself has no destructor, as tensors with static storage outlive it.
   PULLBACK_NOINLINE bool open() {
-    if (opened_) return false;
+    if (opened_ || sanitizer::is_on()) return false;
     const auto close = [](SmallBlocks* blocks) {
       blocks->release();
       blocks->room_ = 0;
@@ -73,9 +75,26 @@ class SmallBlocks {
 
 PULLBACK_SHARED inline constinit Heap heap;
 PULLBACK_SHARED inline constinit thread_local SmallBlocks small_blocks;
-PULLBACK_SHARED inline constinit std::atomic<bool> poisoning{false};
+
+/// For tests: sees each new block, and may refuse it as if memory had run out.
+using BlockInspector = bool (*)(void* memory, std::size_t bytes);
+PULLBACK_SHARED inline constinit std::atomic<BlockInspector> block_inspector{nullptr};
+
+inline bool passes_inspection(void* memory, std::size_t bytes) {
+  const BlockInspector accepts = block_inspector.load(std::memory_order_relaxed);
+  return accepts == nullptr || accepts(memory, bytes);
+}
 
 inline bool is_small(std::size_t bytes) { return bytes <= SmallBlocks::largest; }
+
+PULLBACK_NOINLINE inline void pool_free(void* memory, std::size_t bytes) noexcept {
+  if (is_small(bytes)) {
+    small_blocks.free(memory, bytes);
+  } else {
+    const auto lock = lock_process();
+    heap.free(memory);
+  }
+}
 
 PULLBACK_NOINLINE inline void* pool_allocate(std::size_t bytes) {
   void* memory = nullptr;
@@ -85,18 +104,11 @@ PULLBACK_NOINLINE inline void* pool_allocate(std::size_t bytes) {
     const auto lock = lock_process();
     memory = heap.allocate(bytes);
   }
-  if (memory == nullptr) fail("memory", "cannot allocate ", bytes, " bytes");
-  if (poisoning.load(std::memory_order_relaxed)) std::memset(memory, 0xff, bytes);
-  return memory;
-}
-
-PULLBACK_NOINLINE inline void pool_free(void* memory, std::size_t bytes) noexcept {
-  if (is_small(bytes)) {
-    small_blocks.free(memory, bytes);
-  } else {
-    const auto lock = lock_process();
-    heap.free(memory);
+  if (memory != nullptr) {
+    if (passes_inspection(memory, bytes)) return memory;
+    pool_free(memory, bytes);
   }
+  fail("memory", "cannot allocate ", bytes, " bytes");
 }
 
 }  // namespace detail
@@ -110,7 +122,10 @@ struct PoolAllocator {
   PoolAllocator(const PoolAllocator<Other>& /*stateless*/) {}
 
   // NOLINTBEGIN(bugprone-sizeof-expression): T may be a pointer
-  T* allocate(std::size_t count) { return static_cast<T*>(detail::pool_allocate(count * sizeof(T))); }
+  T* allocate(std::size_t count) {
+    // A size that would wrap around becomes one that the pool refuses.
+    return static_cast<T*>(detail::pool_allocate(count > SIZE_MAX / sizeof(T) ? SIZE_MAX : count * sizeof(T)));
+  }
   void deallocate(T* memory, std::size_t count) { detail::pool_free(static_cast<void*>(memory), count * sizeof(T)); }
   // NOLINTEND(bugprone-sizeof-expression)
 
@@ -163,6 +178,12 @@ inline void release_memory() {
 }
 
 /// For tests: fills every new block with NaN, so that a kernel which reads what it has not written shows it.
-inline void poison_new_memory(bool on) { detail::poisoning = on; }
+inline void poison_new_memory(bool on) {
+  const detail::BlockInspector fill = [](void* memory, std::size_t bytes) {
+    std::memset(memory, 0xff, bytes);
+    return true;
+  };
+  detail::block_inspector = on ? fill : nullptr;
+}
 
 }  // namespace pullback

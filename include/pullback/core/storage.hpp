@@ -55,6 +55,7 @@ struct Storage {
     static constexpr std::size_t header = detail::block_alignment;
     static_assert(sizeof(Storage) <= header);
     auto* block = static_cast<std::byte*>(detail::pool_allocate(header + bytes));
+    detail::sanitizer::forbid(block + sizeof(Storage), header - sizeof(Storage));  // shows a read before the data
     const auto dispose = [](Storage* storage) { detail::pool_free(storage, header + storage->bytes); };
     return Counted(new (block) Storage{.data = block + header, .bytes = bytes, .dispose = dispose});
   }

@@ -33,7 +33,7 @@ struct Concat {
         fail(name, "the shapes ", first.shape(), " and ", part.shape(), " may differ only along axis ", axis);
       if (part.dtype() != type) type = work_type(type);
       result.spans.push_back({along, size, part.shape()[along]});
-      size += part.shape()[along];
+      size = checked_size(name, {size + part.shape()[along]});
     }
     result.shape = first.shape().with(along, size);
     result.output = X::empty(result.shape, type);

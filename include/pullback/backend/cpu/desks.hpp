@@ -18,7 +18,7 @@ class Desks {
 
   /// The first worker's `bytes`. Null if they do not fit, or if another thread has the desks.
   PULLBACK_NOINLINE std::byte* borrow(int workers, std::size_t bytes) {
-    if (bytes == 0 || bytes > stride) return nullptr;
+    if (bytes == 0 || bytes > stride || detail::sanitizer::is_on()) return nullptr;  // the pool has guards
     const void* const caller = &detail::small_blocks;  // an address that tells threads apart
     if (const void* owner = nullptr; owner_ != caller && !owner_.compare_exchange_strong(owner, caller)) return nullptr;
     if (used_ == 0 && workers > workers_) make_room(workers);
@@ -27,7 +27,11 @@ class Desks {
       return nullptr;
     }
     std::byte* const first = memory_ + std::exchange(used_, used_ + bytes);
-    for (int i = 0; i < workers && detail::poisoning; ++i) std::memset(first + to_size(i) * stride, 0xff, bytes);
+    for (int i = 0; i < workers; ++i) {
+      if (detail::passes_inspection(first + to_size(i) * stride, bytes)) continue;
+      give_back(bytes);
+      return nullptr;
+    }
     return first;
   }
 

@@ -4,6 +4,7 @@
 // added in task order; work whose outputs are independent may be split any way.
 #pragma once
 
+#include <optional>
 #include <pullback/backend/cpu/desks.hpp>
 #include <pullback/backend/cpu/team.hpp>
 
@@ -62,12 +63,14 @@ class Crew {
 
  private:
   PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
-    if (size_ == 1 || !team.takes(cycles_)) {
-      for (Index task = 0; task < tasks_; ++task) function(context, task, 0);
-    } else {
-      Job job(tasks_, size_, function, context);
-      team.run(job, cycles_);
+    std::optional<Job> job;
+    try {
+      if (size_ > 1 && team.takes(cycles_)) job.emplace(tasks_, size_, function, context);
+    } catch (const std::exception&) {
+      job.reset();  // out of memory: working alone needs none, and an optimizer may have begun to write
     }
+    if (job) return team.run(*job, cycles_);
+    for (Index task = 0; task < tasks_; ++task) function(context, task, 0);
   }
 
   Index tasks_, cycles_;
