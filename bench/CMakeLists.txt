@@ -1,11 +1,10 @@
 pullback_on_devices(bench SOURCES cuda.cu)
 
-option(PULLBACK_CPU_BENCH "Build the CPU's benchmarks, which need Google Benchmark" ON)
-if(NOT PULLBACK_CPU_BENCH)
+if(NOT PULLBACK_BENCH)
   return()
 endif()
 pullback_need(benchmark)
 
 add_library(pullback_bench_support INTERFACE)
-target_link_libraries(pullback_bench_support INTERFACE pullback_develop benchmark::benchmark_main)
+target_link_libraries(pullback_bench_support INTERFACE pullback_program benchmark::benchmark_main)
 pullback_suite(pullback_bench bench 2 pullback_bench_support)

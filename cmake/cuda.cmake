@@ -1,6 +1,8 @@
-# pullback::cuda, for files that nvcc compiles. It is on by default where pullback is the top project and nvcc is found.
-find_program(PULLBACK_NVCC nvcc)
-if(PULLBACK_NVCC AND PROJECT_IS_TOP_LEVEL)
+# pullback::cuda, for files that nvcc compiles. It is on by default for the project's own programs, if nvcc is found.
+if(pullback_builds_programs)
+  find_program(PULLBACK_NVCC nvcc)
+endif()
+if(PULLBACK_NVCC)
   set(cuda_by_default ON)
 endif()
 option(PULLBACK_CUDA "Provide pullback::cuda, which needs the CUDA toolkit" ${cuda_by_default})

@@ -35,6 +35,7 @@ function(pullback_need)
     pullback_need_headers(CLI11 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.1.2 include)
   endif()
   if(benchmark IN_LIST ARGN)
+    set(BENCHMARK_ENABLE_INSTALL OFF)
     set(BENCHMARK_ENABLE_TESTING OFF)
     set(BENCHMARK_ENABLE_WERROR OFF)
     FetchContent_Declare(benchmark GIT_REPOSITORY https://github.com/google/benchmark.git GIT_TAG v1.7.1 GIT_SHALLOW ON

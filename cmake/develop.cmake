@@ -17,6 +17,10 @@ target_compile_definitions(pullback_develop INTERFACE PULLBACK_SOURCE_DIR="${PRO
 target_compile_options(pullback_develop INTERFACE -Wall -Wextra -Wconversion $<$<BOOL:${PULLBACK_WERROR}>:-Werror>
                                                   $<$<BOOL:${PULLBACK_ARCH}>:-march=${PULLBACK_ARCH}>)
 
+# For the examples and benchmarks, which run on pullback::compiled where that is built.
+add_library(pullback_program INTERFACE)
+target_link_libraries(pullback_program INTERFACE pullback_develop $<TARGET_NAME_IF_EXISTS:pullback_compiled>)
+
 # pullback_suite(SUITE SUFFIX PARTS LIBRARY) builds every NAME_SUFFIX.cpp below this folder twice over: alone, as the
 # target NAME_SUFFIX, for quick rebuilds; and together, as SUITE. SUITE is compiled in only PARTS pieces, because the
 # files spend most of their compile time on the same templates.

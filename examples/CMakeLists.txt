@@ -5,7 +5,7 @@ file(GLOB programs CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS programs)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE pullback_develop CLI11::CLI11)
+  target_link_libraries(${name} PRIVATE pullback_program CLI11::CLI11)
   add_dependencies(pullback_examples ${name})
 endforeach()
 

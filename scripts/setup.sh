@@ -7,6 +7,14 @@ preset=${PULLBACK_PRESET:-release}
 build_dir=$root/build/$preset
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
+# The parts of the project that `build` turns on go by the entry script's folder. The script may set others.
+case $(cd "$(dirname "${BASH_SOURCE[1]:-.}")" && pwd)/ in
+  "$root"/examples/*) parts=(EXAMPLES) ;;
+  "$root"/bench/*) parts=(BENCH) ;;
+  "$root"/tests/*) parts=(EXAMPLES TESTS) ;;
+  *) parts=(EXAMPLES TESTS BENCH) ;;
+esac
+
 die() {
   echo "$1" >&2
   exit 2
@@ -27,6 +35,12 @@ need_programs() {
   for pair in "$@"; do command -v "${pair%%:*}" >/dev/null || die "${pair%%:*} is needed: install ${pair##*:}"; done
 }
 
+# need_clang_runtime NAME: Clang, and its library for a sanitizer or the fuzzer.
+need_clang_runtime() {
+  need_programs clang++-19:clang-19
+  compgen -G "$(clang++-19 -print-resource-dir)/lib/*/libclang_rt.$1*" >/dev/null || apt_install libclang-rt-19-dev
+}
+
 # need_libraries CMAKE_PACKAGE:APT_PACKAGE...: CMake downloads any that are still missing afterwards.
 need_libraries() {
   local pair missing=() probe
@@ -43,13 +57,23 @@ need_libraries() {
   apt_install ${missing[@]+"${missing[@]}"}
 }
 
+# Turns on the `parts` that the build folder lacks, and fetches the libraries of those alone.
 configure() {
-  [ ! -f "$build_dir/build.ninja" ] || return 0
+  local part options=() libraries=(Eigen3:libeigen3-dev nlohmann_json:nlohmann-json3-dev)
+  for part in ${parts[@]+"${parts[@]}"}; do
+    ! grep -qsx "PULLBACK_$part:BOOL=ON" "$build_dir/CMakeCache.txt" || [ ! -f "$build_dir/build.ninja" ] || continue
+    options+=("-DPULLBACK_$part=ON")
+    case $part in
+      EXAMPLES) libraries+=(CLI11:libcli11-dev) ;;
+      TESTS) libraries+=(doctest:doctest-dev) ;;
+      BENCH) libraries+=(benchmark:libbenchmark-dev) ;;
+    esac
+  done
+  [ ${#options[@]} -gt 0 ] || return 0
   need_programs "${CXX:-c++}:g++" cmake:cmake ninja:ninja-build
-  need_libraries Eigen3:libeigen3-dev nlohmann_json:nlohmann-json3-dev CLI11:libcli11-dev doctest:doctest-dev \
-    benchmark:libbenchmark-dev
-  case $preset in mpi | ci) need_programs mpirun:openmpi-bin && need_libraries MPI:libopenmpi-dev ;; esac
-  cmake -S "$root" --preset "$preset" -G Ninja >&2
+  case $preset in mpi | ci) need_programs mpirun:openmpi-bin && libraries+=(MPI:libopenmpi-dev) ;; esac
+  need_libraries "${libraries[@]}"
+  cmake -S "$root" --preset "$preset" -G Ninja "${options[@]}" >&2
 }
 
 # build TARGET...
