@@ -14,6 +14,7 @@ struct GradientRules {
   /// Makes a gradient a contiguous tensor of its Work type that shares no memory.
   void (*finish)(AnyTensor& gradient);
   AnyTensor (*zeros)(const Shape& shape);
+  AnyTensor (*retype)(const AnyTensor& x, DType type);
   /// For debugging tools: the elements of any tensor on this backend, in row-major order.
   void (*download)(const AnyTensor& x, double* host);
 };
@@ -21,6 +22,11 @@ struct GradientRules {
 /// Defined in primitives/arithmetic.hpp, by the ops that it needs.
 template <Wide W, class B>
 const GradientRules* gradient_rules();
+
+template <RealOperand X>
+const GradientRules* rules_of() {
+  return gradient_rules<typename X::WorkType, typename X::BackendType>();
+}
 
 }  // namespace detail
 
@@ -62,7 +68,7 @@ class Gradients {
   void set(const X& x, const WorkTensor<X>& gradient) {
     if (gradient.shape() != x.shape())
       fail("gradients", "a tensor of shape ", x.shape(), " cannot have a gradient of shape ", gradient.shape());
-    entry_for(x.id(), detail::gradient_rules<typename X::WorkType, typename X::BackendType>()) = gradient;
+    entry_for(x.id(), detail::rules_of<X>()) = gradient;
     forget_whole_norms(x.id());
   }
 
@@ -72,8 +78,7 @@ class Gradients {
     PoolVector<Entry> changed = entries_;
     for (auto& [id, gradient] : changed) {
       const AnyTensor old = std::exchange(gradient, f(std::as_const(gradient)));
-      if (gradient.shape() != old.shape() || gradient.dtype() != old.dtype() ||
-          std::strcmp(gradient.body().backend, old.body().backend) != 0)
+      if (gradient.shape() != old.shape() || gradient.dtype() != old.dtype() || gradient.backend() != old.backend())
         fail("gradients", "transform must keep the shape, type and backend, but made ", gradient.dtype(),
              gradient.shape(), " of ", old.dtype(), old.shape());
     }
@@ -104,14 +109,14 @@ class Gradients {
 
   /// Notes that `x` is one shard of a tensor whose other shards are elsewhere, and the norm of that whole gradient.
   void set_whole_norm(const AnyTensor& x, double norm) {
-    std::erase_if(whole_norms_, [&](const WholeNorm& whole) { return whole.id == x.id(); });
-    whole_norms_.push_back({x.id(), norm, true});
+    const std::size_t i = place_of_whole(x.id());
+    (i < whole_norms_.size() ? whole_norms_[i] : whole_norms_.emplace_back()) = {x.id(), norm, true};
   }
 
   /// What to clip by for a gradient whose `own` norm is given: the whole's, if it is a shard. If the shard has changed
   /// since, that is unknown, which is an error where it `is_needed`.
   double whole_norm(TensorId id, double own, bool is_needed = true) const {
-    const auto whole = std::ranges::find(whole_norms_, id, &WholeNorm::id);
+    const WholeNorm* whole = whole_norms_.begin() + place_of_whole(id);
     if (whole == whole_norms_.end()) return own;
     if (!std::isfinite(whole->norm)) return whole->norm;  // which no change mends, and all ranks must act on alike
     if (!whole->is_current && is_needed)
@@ -129,19 +134,27 @@ class Gradients {
     bool is_current;
   };
 
-  void forget_whole_norms(std::optional<TensorId> only = {}) {
-    for (WholeNorm& whole : whole_norms_) whole.is_current = whole.is_current && only && *only != whole.id;
+  /// Of one tensor, or by default of all.
+  void forget_whole_norms(TensorId only = 0) {
+    for (WholeNorm& whole : whole_norms_) whole.is_current = whole.is_current && only != 0 && only != whole.id;
   }
 
-  std::size_t place_of(TensorId id) const {
+  std::size_t place_of_whole(TensorId id) const {
+    std::size_t i = 0;
+    while (i < whole_norms_.size() && whole_norms_[i].id != id) ++i;
+    return i;
+  }
+
+  PULLBACK_NOINLINE std::size_t place_of(TensorId id) const {
     return to_size(std::partition_point(begin(), end(), [id](const Entry& entry) { return entry.id < id; }) - begin());
   }
 
-  AnyTensor& entry_for(TensorId id, const detail::GradientRules* rules) {
+  PULLBACK_NOINLINE AnyTensor& entry_for(TensorId id, const detail::GradientRules* rules) {
     const std::size_t i = place_of(id);
     if (i == size() || entries_[i].id != id) {
-      rules_.insert(rules_.begin() + static_cast<Index>(i), rules);
-      entries_.insert(entries_.begin() + static_cast<Index>(i), Entry{id, {}});
+      entries_.reserve(size() + 1);  // so that a failure cannot leave the two lists out of step
+      rules_.insert(rules_.begin() + i, rules);
+      entries_.insert(entries_.begin() + i, Entry{id, {}});
     }
     return entries_[i].gradient;
   }

@@ -107,7 +107,8 @@ class SavedBytes {
     const HandleCensus census;
     node->copy_handles();
     for (const Storage* storage : census.storages) {
-      const auto place = std::ranges::lower_bound(seen_, storage);
+      const Storage** place = std::partition_point(seen_.begin(), seen_.end(),
+                                                   [&](const Storage* seen) { return std::less()(seen, storage); });
       if (place != seen_.end() && *place == storage) continue;
       seen_.insert(place, storage);
       total_ += storage->bytes;

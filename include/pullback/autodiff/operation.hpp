@@ -26,6 +26,18 @@ auto real_inputs(const Inputs&... inputs) {
   return std::tuple_cat(keep(inputs)...);
 }
 
+template <class... Xs>
+struct TypeList {
+  template <class... Ys>
+  TypeList<Xs..., Ys...> operator|(TypeList<Ys...> /*more*/) const;
+};
+
+/// Their types.
+template <class... Inputs>
+using RealInputs =
+    decltype((TypeList<>{} | ... |
+              std::conditional_t<RealOperand<Inputs> || RealOperands<Inputs>, TypeList<Inputs>, TypeList<>>{}));
+
 template <class... Inputs>
 inline constexpr std::size_t real_count = (std::size_t{RealOperand<Inputs> || RealOperands<Inputs>} + ... + 0);
 
@@ -41,11 +53,11 @@ struct WidenedType<X> {
 template <class X>
 using Widened = typename WidenedType<X>::Type;
 
-template <class Result, class Tuple>
+template <class Result, class List>
 inline constexpr bool has_tangent = false;
 template <class Result, class... Tangents>
-inline constexpr bool has_tangent<Result, std::tuple<Tangents...>> =
-    requires(const Result& result, Tangents... tangents) { result.tangent(tangents...); };
+inline constexpr bool has_tangent<Result, TypeList<Tangents...>> =
+    requires(const Result& result, const Tangents&... tangents) { result.tangent(tangents...); };
 
 }  // namespace detail
 
@@ -58,16 +70,15 @@ using OutputOf = decltype(ResultOf<Op, Inputs...>::output);
 /// returns lists, in `by_input()`, one optional gradient for each real input in order. If the result names a `Wanted`
 /// aggregate, its leading members are flags in that same order, and `backward` takes one as a second argument.
 template <class Op, class... Inputs>
-concept HasBackward = requires(const ResultOf<Op, Inputs...>& result) {
-  { Op::name } -> std::convertible_to<std::string_view>;
+concept HasBackward = requires(const Op& op, const ResultOf<Op, Inputs...>& result) {
+  { op.name } -> std::convertible_to<std::string_view>;
   requires RealOperand<OutputOf<Op, Inputs...>>;
   requires std::tuple_size_v<decltype(result.backward(result.output).by_input())> == detail::real_count<Inputs...>;
 };
 
 /// `result.tangent(...)` takes a tangent for each real input, undefined where it is zero, and gives the output's.
 template <class Op, class... Inputs>
-concept HasTangent =
-    detail::has_tangent<ResultOf<Op, Inputs...>, decltype(detail::real_inputs(std::declval<const Inputs&>()...))>;
+concept HasTangent = detail::has_tangent<ResultOf<Op, Inputs...>, detail::RealInputs<Inputs...>>;
 
 /// `define` is the op written in recording ops. Real inputs reach it in their Work type; absent ones are undefined.
 template <class Op, class... Inputs>
@@ -80,11 +91,11 @@ template <class Op>
 concept Closed = Op::closed;
 
 /// Any other op gets its higher derivatives from `define`, and its tangent too unless it has a rule for that.
-/// Only a closed op can take `Operands`.
+/// Only a closed op can take `Operands`, and then as its only real input.
 template <class Op, class... Inputs>
 concept Operation = HasBackward<Op, Inputs...> &&
-                    ((Closed<Op> && HasTangent<Op, Inputs...>) ||
-                     (!Closed<Op> && HasDefinition<Op, Inputs...> && !(detail::RealOperands<Inputs> || ...)));
+                    ((Closed<Op> && HasTangent<Op, Inputs...>) || (!Closed<Op> && HasDefinition<Op, Inputs...>)) &&
+                    (!(detail::RealOperands<Inputs> || ...) || (Closed<Op> && detail::real_count<Inputs...> == 1));
 
 /// Ready-made Backward structs for ops whose inputs need no names of their own.
 template <class X>

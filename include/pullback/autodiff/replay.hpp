@@ -28,59 +28,108 @@ X conform(AnyTensor x) {
 
 /// A real input in its Work type and under an identity of its own, which keeps two uses of one tensor apart.
 template <class X>
-Widened<X> widen(const X& x) {
+PULLBACK_NOINLINE Widened<X> widen(const X& x) {
   if constexpr (RealOperand<X>) return x.defined() ? conform<WorkTensor<X>>(alias<OperandOf<X>>(x)) : WorkTensor<X>();
   else return x;
 }
 
-/// Calls `f(i, x)` for each real input x, which is the i-th such.
-template <class F, class... Inputs>
-void for_each_real(const F& f, const Inputs&... inputs) {
-  std::size_t i = 0;
-  const auto visit = [&]<class X>([[maybe_unused]] const X& x) {
-    if constexpr (RealOperand<X>) f(i++, x);
-    if constexpr (RealOperands<X>)
-      for (const auto& each : x) f(i++, each);
-  };
-  (visit(inputs), ...);
+/// The inputs that can have gradients, in order.
+template <class... Inputs>
+auto list_real(const Inputs&... inputs) {
+  if constexpr ((RealOperands<Inputs> || ...)) {
+    PoolVector<const AnyTensor*> list;
+    const auto add = [&]<class X>([[maybe_unused]] const X& many) {
+      if constexpr (RealOperands<X>)
+        for (const AnyTensor& x : many) list.push_back(&x);
+    };
+    (add(inputs), ...);
+    return list;
+  } else if constexpr ((RealOperand<Inputs> && ...)) {
+    return std::array<const AnyTensor*, sizeof...(Inputs)>{&inputs...};
+  } else {
+    std::array<const AnyTensor*, real_count<Inputs...>> list{};
+    std::size_t count = 0;
+    const auto add = [&]<class X>([[maybe_unused]] const X& x) {
+      if constexpr (RealOperand<X>) list[count++] = &x;
+    };
+    (add(inputs), ...);
+    return list;
+  }
 }
+
+/// A call of an op's definition on widened inputs, with its types forgotten.
+struct BoundDefinition {
+  InputList inputs;                   // the real ones
+  const GradientRules* const* rules;  // of each, and then of the output
+  AnyTensor (*run)(const void* call);
+  const void* call;
+};
+
+/// What a definition is replayed for. It gives the output, or else works on one tensor for each real input.
+struct Purpose {
+  AnyTensor (*serve)(const Purpose&, const BoundDefinition&);
+  AnyTensor* each = nullptr;
+  const bool* wanted = nullptr;
+  const AnyTensor* dy = nullptr;
+};
 
 template <class Op, class... Inputs>
 using DefinedType = OperandOf<decltype(std::declval<const Op&>().define(std::declval<const Widened<Inputs>&>()...))>;
 
-template <class... Inputs>
-using PerRealInput = std::array<AnyTensor, real_count<Inputs...>>;
+template <class Y, class... Xs>
+std::array<const GradientRules*, sizeof...(Xs) + 1> rules_of_all(TypeList<Xs...> /*real inputs*/) {
+  return {rules_of<Xs>()..., rules_of<Y>()};
+}
 
-/// The gradients, in their Work type, of the real inputs that are `wanted` and present.
+/// All that is compiled for each op, whatever the purpose.
 template <class Op, class... Inputs>
-PULLBACK_NOINLINE PerRealInput<Inputs...> replay_gradients(const Op& op, const AnyTensor& dy,
-                                                           const std::array<bool, real_count<Inputs...>>& wanted,
-                                                           const Inputs&... inputs) {
-  using Y = DefinedType<Op, Inputs...>;
+PULLBACK_NOINLINE AnyTensor replay(const Purpose& purpose, const Op& op, const Inputs&... inputs) {
   return [&](const Widened<Inputs>&... own) {
-    Tape tape(Tape::Tracks::WatchedOnly);
-    for_each_real([&](std::size_t i, const auto& x) { wanted[i] && x.defined() ? tape.watch(x) : void(); }, own...);
-    const Y y = op.define(own...);
-    const Gradients all = tape.tracks(y) ? tape.backward(y, Y(Unchecked{}, dy)) : Gradients();
-    PerRealInput<Inputs...> gradients;
-    const auto collect = [&]<class X>(std::size_t i, const X& x) {
-      if (wanted[i] && x.defined()) gradients[i] = all.contains(x) ? all[x] : X::zeros(x.shape());
-    };
-    for_each_real(collect, own...);
-    return gradients;
+    const auto call = [&]() -> AnyTensor { return op.define(own...); };
+    const auto run = [](const void* erased) { return (*static_cast<decltype(call)*>(erased))(); };
+    const auto real = list_real(own...);
+    const auto rules = rules_of_all<DefinedType<Op, Inputs...>>(RealInputs<Inputs...>{});
+    return purpose.serve(purpose, {real, rules.data(), run, &call});
   }(widen(inputs)...);
 }
 
-/// Undefined if the tangent is zero.
-template <class Op, class... Inputs>
-PULLBACK_NOINLINE AnyTensor replay_tangent(const Op& op, const PerRealInput<Inputs...>& tangents,
-                                           const Inputs&... inputs) {
-  return [&](const Widened<Inputs>&... own) {
+/// Gives the output.
+inline Purpose for_output() {
+  return {
+      [](const Purpose& /*purpose*/, const BoundDefinition& definition) { return definition.run(definition.call); }};
+}
+
+/// Sets the gradients, in their Work type, of the real inputs that are `wanted` and present.
+inline Purpose for_gradients(const AnyTensor& dy, const bool* wanted, AnyTensor* gradients) {
+  const auto serve = [](const Purpose& purpose, const BoundDefinition& definition) {
+    const InputList inputs = definition.inputs;
+    Tape tape(Tape::Tracks::WatchedOnly);
+    for (std::size_t i = 0; i < inputs.size(); ++i)
+      if (purpose.wanted[i] && inputs[i]->defined()) tape.watch_any(*inputs[i]);
+    const AnyTensor y = definition.run(definition.call);
+    const Gradients all = tape.tracks(y) ? tape.run(y, *purpose.dy, definition.rules[inputs.size()], {}) : Gradients();
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!purpose.wanted[i] || !inputs[i]->defined()) continue;
+      const AnyTensor* gradient = all.find(*inputs[i]);
+      purpose.each[i] = gradient != nullptr ? *gradient : definition.rules[i]->zeros(inputs[i]->shape());
+    }
+    return AnyTensor();
+  };
+  return {serve, gradients, wanted, &dy};
+}
+
+/// Gives the output's tangent, which is undefined if it is zero.
+inline Purpose for_tangent(AnyTensor* tangents) {
+  const auto serve = [](const Purpose& purpose, const BoundDefinition& definition) {
     const Sweep sweep;
-    for_each_real([&]<class X>(std::size_t i, const X& x) { sweep.attach(Op::name, x, conform<X>(tangents[i])); },
-                  own...);
-    return sweep.take_tangent(op.define(own...));
-  }(widen(inputs)...);
+    for (std::size_t i = 0; i < definition.inputs.size(); ++i) {
+      if (purpose.each[i].defined())
+        sweep.attach("jvp", *definition.inputs[i],
+                     definition.rules[i]->retype(purpose.each[i], definition.inputs[i]->dtype()));
+    }
+    return sweep.take_tangent(definition.run(definition.call));
+  };
+  return {serve, tangents};
 }
 
 }  // namespace detail
@@ -88,7 +137,7 @@ PULLBACK_NOINLINE AnyTensor replay_tangent(const Op& op, const PerRealInput<Inpu
 /// The op's output, as a Y, by its definition. For a `forward` whose backend has no fused kernel.
 template <RealOperand Y, class Op, class... Inputs>
 Y output_by_definition(const Op& op, const Inputs&... inputs) {
-  return detail::conform<Y>(op.define(detail::widen(inputs)...));
+  return detail::conform<Y>(detail::replay(detail::for_output(), op, inputs...));
 }
 
 /// The op's Backward struct, by its definition. `wanted` has a flag for each real input.
@@ -96,7 +145,8 @@ template <class Backward, class Op, class... Inputs>
 Backward backward_by_definition(const Op& op, const AnyTensor& dy,
                                 const std::array<bool, detail::real_count<Inputs...>>& wanted,
                                 const Inputs&... inputs) {
-  const auto gradients = detail::replay_gradients(op, dy, wanted, inputs...);
+  std::array<AnyTensor, detail::real_count<Inputs...>> gradients;
+  detail::replay(detail::for_gradients(dy, wanted.data(), gradients.data()), op, inputs...);
   Backward backward;
   std::size_t i = 0;
   const auto fill = [&]<class X>(std::optional<X>& field) {

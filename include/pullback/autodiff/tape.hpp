@@ -6,8 +6,11 @@
 
 namespace pullback {
 namespace detail {
+class Recorder;
 class Segment;
-}
+struct Purpose;
+inline Purpose for_gradients(const AnyTensor& dy, const bool* wanted, AnyTensor* gradients);
+}  // namespace detail
 
 /// The tensors that `backward` differentiates with respect to: a braced list, or a range such as `parameters(model)`.
 class Targets {
@@ -18,13 +21,14 @@ class Targets {
   Targets(std::initializer_list<AnyTensor> tensors) : Targets(std::span(tensors.begin(), tensors.size())) {}
   template <std::ranges::input_range Range>
     requires std::convertible_to<std::ranges::range_reference_t<const Range>, const AnyTensor&>
-  Targets(const Range& tensors) : listed_(std::in_place) {
-    for (const AnyTensor& tensor : tensors) listed_->push_back(tensor);
+  Targets(const Range& tensors) : is_listed_(true) {
+    for (const AnyTensor& tensor : tensors) listed_.push_back(tensor);
   }
 
  private:
   friend class Tape;
-  std::optional<PoolVector<AnyTensor>> listed_;
+  bool is_listed_ = false;
+  PoolVector<AnyTensor> listed_;
 };
 
 struct BackwardOptions {
@@ -43,17 +47,14 @@ class Tape final : public detail::Level {
       : Level(Mode::Reverse), tracks_leaves_(tracks == Tracks::LeavesAndWatched) {}
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
-  ~Tape() override {
+  PULLBACK_NOINLINE ~Tape() override {
     for (detail::Step& step : steps_) step.free();
   }
 
   /// Tracks `x` from here on, and returns its gradient. `x` may be an intermediate result.
   template <RealOperand X>
   void watch(const X& x) {
-    if ((!is_open() || is_paused()) && is_recomputing()) return;  // the first run has watched it
-    if (!is_open()) fail("watch", "this tape is closed; watch a tensor before using it");
-    detail::require_reachable("watch", x);
-    slots_[to_size(slot_of(x))].is_target = true;
+    watch_any(x);
   }
 
   bool tracks(const AnyTensor& x) const override { return is_leaf(x) || find(x) != detail::no_slot; }
@@ -70,7 +71,7 @@ class Tape final : public detail::Level {
   /// The gradients of sum(y * dy), with dy held constant.
   template <RealOperand X>
   Gradients backward(const X& y, const OperandOf<X>& dy, const BackwardOptions& options = {}) {
-    return run(y, dy, detail::gradient_rules<typename X::WorkType, typename X::BackendType>(), options);
+    return run(y, dy, detail::rules_of<X>(), options);
   }
 
   /// For a process with no loss of its own, which others still wait for: runs the ops that are never skipped, and
@@ -81,20 +82,18 @@ class Tape final : public detail::Level {
   std::span<const detail::Step> steps() const { return steps_; }
   std::span<const detail::Slot> slots() const { return slots_; }
 
-  /// For `record`: appends a step whose node is an N made from `arguments`.
-  template <std::derived_from<detail::Node> N, RealOperand X, class... Arguments>
-  void append(std::string_view op, bool never_skip, detail::InputList inputs, const X& output,
-              Arguments&&... arguments) {
-    static_assert(alignof(N) <= detail::Arena::alignment);
-    detail::Step& step = add_step(op, never_skip, inputs, output);
-    slots_.back().rules = detail::gradient_rules<typename X::WorkType, typename X::BackendType>();
-    if (deferral_ != nullptr) step.node = deferral_->stand_in(arena_);
-    else step.node = new (arena_.allocate(sizeof(N))) N(std::forward<Arguments>(arguments)...);
-  }
-
  private:
+  friend class detail::Recorder;
   friend class detail::Segment;
+  friend detail::Purpose detail::for_gradients(const AnyTensor&, const bool*, AnyTensor*);
   using SlotIndex = detail::SlotIndex;
+
+  PULLBACK_NOINLINE void watch_any(const AnyTensor& x) {
+    if ((!is_open() || is_paused()) && is_recomputing()) return;  // the first run has watched it
+    if (!is_open()) fail("watch", "this tape is closed; watch a tensor before using it");
+    detail::require_reachable("watch", x);
+    slots_[to_size(slot_of(x))].is_target = true;
+  }
 
   bool is_leaf(const AnyTensor& x) const { return tracks_leaves_ && x.requires_grad(); }
 
@@ -105,7 +104,7 @@ class Tape final : public detail::Level {
 
   SlotIndex add_slot(const AnyTensor& x) { return add_slot(x.id(), x.shape(), x.dtype()); }
   SlotIndex add_slot(TensorId id, const Shape& shape, DType type) {
-    if (slots_.empty()) slots_.reserve(8);
+    slots_.reserve(8);
     slots_.emplace_back(id, shape, type);
     return static_cast<SlotIndex>(slots_.size() - 1);
   }
@@ -115,15 +114,16 @@ class Tape final : public detail::Level {
     if (table_.find(other.id) == detail::no_slot) table_.insert(other.id, add_slot(other.id, other.shape, other.type));
   }
 
-  SlotIndex slot_of(const AnyTensor& x) {
+  PULLBACK_NOINLINE SlotIndex slot_of(const AnyTensor& x) {
     SlotIndex slot = find(x);
     if (slot == detail::no_slot) table_.insert(x.id(), slot = add_slot(x));
     if (is_leaf(x)) slots_[to_size(slot)].is_target = true;
     return slot;
   }
 
-  PULLBACK_NOINLINE detail::Step& add_step(std::string_view op, bool never_skip, detail::InputList inputs,
-                                           const AnyTensor& output) {
+  /// The step has no node yet.
+  detail::Step& add_step(std::string_view op, bool never_skip, detail::InputList inputs, const AnyTensor& output,
+                         const detail::GradientRules* rules) {
     auto* const slots = static_cast<SlotIndex*>(arena_.allocate(inputs.size() * sizeof(SlotIndex)));
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       slots[i] = inputs[i]->defined() && tracks(*inputs[i]) ? slot_of(*inputs[i]) : detail::no_slot;
@@ -131,30 +131,32 @@ class Tape final : public detail::Level {
         slots_[to_size(slots[i])].first_use = static_cast<std::int32_t>(steps_.size());
     }
     const SlotIndex slot = add_slot(output);
+    slots_.back().rules = rules;
     if (claim(output)) output.body().slot = slot;
     else table_.insert(output.id(), slot);
-    if (steps_.empty()) steps_.reserve(8);
+    steps_.reserve(8);
     return steps_.emplace_back(detail::Step{op, nullptr, {slots, inputs.size()}, slot, never_skip});
   }
 
   /// Marks the slots whose gradients are returned, and those that lie on a path from one.
   void plan(const Targets& wrt) {
     for (detail::Slot& slot : slots_) {
-      slot.is_returned = slot.is_needed = slot.is_target && !wrt.listed_;
+      slot.is_returned = slot.is_needed = slot.is_target && !wrt.is_listed_;
+      slot.is_finished = false;
       slot.gradient = {};
     }
-    if (wrt.listed_) {
-      for (const AnyTensor& x : *wrt.listed_)
-        if (const SlotIndex i = find(x); i != detail::no_slot)
-          slots_[to_size(i)].is_returned = slots_[to_size(i)].is_needed = true;
-    }
+    for (const AnyTensor& x : wrt.listed_)
+      if (const SlotIndex i = find(x); i != detail::no_slot)
+        slots_[to_size(i)].is_returned = slots_[to_size(i)].is_needed = true;
     for (const detail::Step& step : steps_)
       if (must_run(step)) slots_[to_size(step.output)].is_needed = true;
   }
 
   bool must_run(const detail::Step& step) const {
-    const auto is_needed = [&](SlotIndex i) { return i != detail::no_slot && slots_[to_size(i)].is_needed; };
-    return step.never_skip || std::ranges::any_of(step.inputs, is_needed);
+    bool is_needed = step.never_skip;
+    for (const SlotIndex i : step.inputs)
+      is_needed = is_needed || (i != detail::no_slot && slots_[to_size(i)].is_needed);
+    return is_needed;
   }
 
   PULLBACK_NOINLINE Gradients run(const AnyTensor& y, const AnyTensor& dy, const detail::GradientRules* rules,
@@ -174,12 +176,9 @@ class Tape final : public detail::Level {
     }
     is_spent_ = !options.keep;
 
-    PoolVector<std::pair<TensorId, detail::Slot*>> finished;
+    PoolVector<detail::Slot*> finished;
     const auto finish = [&](detail::Slot& slot) {
-      if (!slot.is_returned || !slot.gradient.defined()) return;
-      slot.rules->finish(slot.gradient);
-      finished.emplace_back(slot.id, &slot);
-      if (options.on_ready) options.on_ready(slot.id, slot.gradient);
+      if (slot.is_returned && slot.gradient.defined()) hand_over(slot, finished, options);
     };
     for (detail::Slot& slot : slots_)
       if (slot.first_use < 0) finish(slot);
@@ -187,16 +186,25 @@ class Tape final : public detail::Level {
       detail::Step& step = steps_[to_size(i)];
       run_step(step);
       if (!options.keep) step.free();
-      for (const SlotIndex* input = step.inputs.data(); input != step.inputs.data() + step.inputs.size(); ++input)
-        if (*input != detail::no_slot && slots_[to_size(*input)].first_use == i &&
-            std::find(step.inputs.data(), input, *input) == input)
-          finish(slots_[to_size(*input)]);
+      for (const SlotIndex input : step.inputs)
+        if (input != detail::no_slot && slots_[to_size(input)].first_use == i) finish(slots_[to_size(input)]);
     }
 
-    std::sort(finished.begin(), finished.end());
+    const auto by_id = [](const detail::Slot* a, const detail::Slot* b) { return a->id < b->id; };
+    std::make_heap(finished.begin(), finished.end(), by_id);  // std::sort takes several times as long to compile
+    std::sort_heap(finished.begin(), finished.end(), by_id);
     Gradients gradients;
-    for (const auto& [id, slot] : finished) gradients.entry_for(id, slot->rules) = std::move(slot->gradient);
+    for (detail::Slot* slot : finished) gradients.entry_for(slot->id, slot->rules) = std::move(slot->gradient);
     return gradients;
+  }
+
+  /// Once for each slot, though an op may have read it twice.
+  PULLBACK_NOINLINE static void hand_over(detail::Slot& slot, PoolVector<detail::Slot*>& finished,
+                                          const BackwardOptions& options) {
+    if (std::exchange(slot.is_finished, true)) return;
+    slot.rules->finish(slot.gradient);
+    finished.push_back(&slot);
+    if (options.on_ready) options.on_ready(slot.id, slot.gradient);
   }
 
   void run_step(const detail::Step& step) {

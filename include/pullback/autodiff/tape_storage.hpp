@@ -14,24 +14,43 @@ class Arena {
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena() {
-    for (const std::span<std::byte> chunk : chunks_) pool_free(chunk.data(), chunk.size());
+    if (last_ != nullptr) release();
   }
 
   void* allocate(std::size_t bytes) {
     bytes = (bytes + alignment - 1) / alignment * alignment;
-    if (bytes > room_.size()) grow(bytes);
-    return std::exchange(room_, room_.subspan(bytes)).data();
+    if (bytes > room_) grow(bytes);
+    room_ -= bytes;
+    return std::exchange(next_, next_ + bytes);
   }
 
  private:
+  /// Stands at the start of its memory.
+  struct alignas(alignment) Chunk {
+    Chunk* before;
+    std::size_t bytes;
+  };
+
   PULLBACK_NOINLINE void grow(std::size_t at_least) {
-    const std::size_t bytes = std::max(at_least, std::size_t{1024} << std::min<std::size_t>(2 * chunks_.size(), 6));
-    if (chunks_.size() == chunks_.capacity()) chunks_.reserve(2 * chunks_.size() + 4);  // so that adding cannot throw
-    room_ = chunks_.emplace_back(static_cast<std::byte*>(pool_allocate(bytes)), bytes);
+    constexpr std::size_t smallest = 1024, largest = 65536;
+    const std::size_t usual = last_ == nullptr ? smallest : std::min(4 * last_->bytes, largest);
+    const std::size_t bytes = std::max(sizeof(Chunk) + at_least, usual);
+    last_ = new (pool_allocate(bytes)) Chunk{last_, bytes};
+    next_ = reinterpret_cast<std::byte*>(last_ + 1);
+    room_ = bytes - sizeof(Chunk);
   }
 
-  PoolVector<std::span<std::byte>> chunks_;
-  std::span<std::byte> room_;
+  PULLBACK_NOINLINE void release() noexcept {
+    while (last_ != nullptr) {
+      Chunk* const chunk = last_;
+      last_ = chunk->before;
+      pool_free(chunk, chunk->bytes);
+    }
+  }
+
+  Chunk* last_ = nullptr;
+  std::byte* next_ = nullptr;
+  std::size_t room_ = 0;
 };
 
 using SlotIndex = std::int32_t;
@@ -42,7 +61,7 @@ class SlotTable {
  public:
   SlotIndex find(TensorId id) const { return cells_.empty() ? no_slot : cells_[place_of(id)].slot; }
 
-  void insert(TensorId id, SlotIndex slot) {
+  PULLBACK_NOINLINE void insert(TensorId id, SlotIndex slot) {
     if (2 * ++count_ > cells_.size()) {
       const PoolVector<Cell> old =
           std::exchange(cells_, PoolVector<Cell>(std::max<std::size_t>(4 * cells_.size(), 16)));
@@ -81,8 +100,9 @@ struct Slot {
 
   // During a backward pass.
   bool is_returned = false;
-  bool is_needed = false;  // it is returned, or computed from something that is
-  AnyTensor gradient{};    // the sum so far, of any type with the tensor's Work type
+  bool is_finished = false;  // it is returned, and nothing more will be added to it
+  bool is_needed = false;    // it is returned, or computed from something that is
+  AnyTensor gradient{};      // the sum so far, of any type with the tensor's Work type
 };
 
 /// Where one node sends the gradients of its inputs, which it numbers from 0.
@@ -93,37 +113,39 @@ class Outflow {
 
   bool wants(std::size_t input) const { return inputs_[input] != no_slot && slots_[inputs_[input]].is_needed; }
 
+  /// Takes the field of a Backward struct, if its input wants a gradient.
   template <RealOperand X>
-  void add(std::size_t input, X gradient) const {
-    add(input, std::move(gradient), gradient_rules<typename X::WorkType, typename X::BackendType>());
+  void send(std::size_t input, std::optional<X>& field) const {
+    send(input, field ? &*field : nullptr, rules_of<X>());
+  }
+  template <RealOperand X>
+  void send(std::size_t first, PoolVector<std::optional<X>>& fields) const {
+    for (std::optional<X>& field : fields) send(first++, field);
   }
 
-  /// The sum so far, for an op whose gradient is sparse to add to in place. Undefined if an outer level tracks it.
-  template <RealOperand X>
-  View total(std::size_t input) const {
+  PULLBACK_NOINLINE void send(std::size_t input, AnyTensor* gradient, const GradientRules* rules) const {
+    if (!wants(input)) return;
+    if (gradient == nullptr) fail(op_, "backward was asked for the gradient of input ", input, ", but left it empty");
     Slot& slot = slots_[inputs_[input]];
-    if (pullback::is_tracked(op_, slot.gradient)) return {};
-    slot.rules = gradient_rules<typename X::WorkType, typename X::BackendType>();
-    if (slot.gradient.defined()) slot.rules->finish(slot.gradient);
-    else slot.gradient = slot.rules->zeros(slot.shape);
+    if (gradient->shape() != slot.shape || work_type(gradient->dtype()) != work_type(slot.type))
+      fail(op_, "backward gave a gradient of ", gradient->dtype(), ' ', gradient->shape(), " for input ", input,
+           ", which is ", slot.type, ' ', slot.shape);
+    slot.rules = rules;
+    if (slot.gradient.defined()) rules->add(slot.gradient, std::move(*gradient));
+    else slot.gradient = std::move(*gradient);
+  }
+
+  /// The sum so far, for an op whose gradient is sparse to add to in place. Absent if an outer level tracks it.
+  PULLBACK_NOINLINE View total(std::size_t input, const GradientRules* rules) const {
+    Slot& slot = slots_[inputs_[input]];
+    if (detail::is_tracked(op_, slot.gradient)) return {};
+    slot.rules = rules;
+    if (slot.gradient.defined()) rules->finish(slot.gradient);
+    else slot.gradient = rules->zeros(slot.shape);
     return slot.gradient.view();
   }
 
-  [[noreturn]] void missing(std::size_t input) const {
-    fail(op_, "backward was asked for the gradient of input ", input, ", but left it empty");
-  }
-
  private:
-  PULLBACK_NOINLINE void add(std::size_t input, AnyTensor&& gradient, const GradientRules* rules) const {
-    Slot& slot = slots_[inputs_[input]];
-    if (gradient.shape() != slot.shape || work_type(gradient.dtype()) != work_type(slot.type))
-      fail(op_, "backward gave a gradient of ", gradient.dtype(), ' ', gradient.shape(), " for input ", input,
-           ", which is ", slot.type, ' ', slot.shape);
-    slot.rules = rules;
-    if (slot.gradient.defined()) rules->add(slot.gradient, std::move(gradient));
-    else slot.gradient = std::move(gradient);
-  }
-
   std::string_view op_;
   std::span<const SlotIndex> inputs_;
   Slot* slots_;
@@ -133,7 +155,6 @@ class Outflow {
 class Node {
  public:
   Node() = default;
-  Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   virtual ~Node() = default;
 
@@ -144,6 +165,9 @@ class Node {
 
   /// Copies and drops every tensor that the node holds, for a HandleCensus.
   virtual void copy_handles() const = 0;
+
+ protected:
+  Node(const Node&) = default;
 };
 
 /// Makes nodes that stand in for saved results which a tape should not keep.

@@ -83,7 +83,7 @@ class AnyTensor {
     if (detail::current_census != nullptr) detail::current_census->note(body_.get());
   }
   AnyTensor(AnyTensor&&) noexcept = default;
-  AnyTensor& operator=(const AnyTensor&) = default;
+  PULLBACK_NOINLINE AnyTensor& operator=(const AnyTensor&) = default;
   AnyTensor& operator=(AnyTensor&&) noexcept = default;
   ~AnyTensor() = default;
   explicit AnyTensor(Counted<detail::Body> body) : body_(std::move(body)) {}
@@ -97,13 +97,14 @@ class AnyTensor {
   bool defined() const { return body_.get() != nullptr; }
   TensorId id() const { return body().id; }
   DType dtype() const { return body().type; }
+  std::string_view backend() const { return body().backend; }  // its BackendTraits' name
   const Layout& layout() const { return body().layout; }
   const Shape& shape() const { return layout().shape; }
   const Dims& strides() const { return layout().strides; }
   int rank() const { return shape().size(); }
-  Index size() const { return shape().product(); }
+  PULLBACK_NOINLINE Index size() const { return shape().product(); }
   Index size(Index axis) const { return shape()[checked_axis("size", axis, shape())]; }
-  bool is_contiguous() const { return layout().is_row_major(); }
+  PULLBACK_NOINLINE bool is_contiguous() const { return layout().is_row_major(); }
   bool requires_grad() const { return body().requires_grad; }
 
   /// Makes this a leaf that tapes track, or freezes it again.
@@ -120,7 +121,7 @@ class AnyTensor {
   }
 
   /// The elements, for a kernel to change: whatever saved this tensor will refuse to use it.
-  View view_for_writing() const {
+  PULLBACK_NOINLINE View view_for_writing() const {
     const View elements = view();
     body().storage->version.fetch_add(1, std::memory_order_relaxed);
     return elements;
@@ -135,7 +136,7 @@ class AnyTensor {
   std::uint64_t version() const { return body().storage->version.load(std::memory_order_relaxed); }
 
   /// Whether no other handle, view or owner can see these elements.
-  bool is_exclusive() const {
+  PULLBACK_NOINLINE bool is_exclusive() const {
     return body_.is_unique() && body_->storage.is_unique() && !body_->storage->is_borrowed && !layout().repeats();
   }
 
@@ -146,7 +147,7 @@ class AnyTensor {
   }
 
   /// The same memory under a new identity and layout, starting `offset` elements in. Never recorded.
-  AnyTensor aliased(const Layout& layout, Index offset = 0) const {
+  PULLBACK_NOINLINE AnyTensor aliased(const Layout& layout, Index offset = 0) const {
     const detail::Body& source = body();
     std::byte* first = layout.shape.product() == 0 ? source.data : view().at(offset);
     return {source.storage, first, layout, source.type, source.backend};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/core/id.hpp>
-#include <pullback/core/pool.hpp>
+#include <pullback/core/pool_vector.hpp>
 #include <pullback/core/shape.hpp>
 #include <utility>
 
@@ -64,7 +64,8 @@ class Journal::Run {
     if (id > first_made_) return;
     if (!is_repeat_ && outer_ != nullptr) outer_->read(id, version, shape);
     if (journal_.notes_ == Notes::Keys) return;
-    auto place = std::ranges::lower_bound(journal_.reads_, id, {}, &Read::id);
+    const Read* place = std::partition_point(journal_.reads_.begin(), journal_.reads_.end(),
+                                             [id](const Read& read) { return read.id < id; });
     const bool is_known = place != journal_.reads_.end() && place->id == id;
     if (!is_repeat_) {
       if (!is_known) place = journal_.reads_.insert(place, Read{id, version, has_asked_});

@@ -11,7 +11,7 @@ struct Layout {
   Shape shape;
   Dims strides;  // in elements; zero repeats an element, and a negative one runs backwards
 
-  static Layout row_major(const Shape& shape) {
+  PULLBACK_NOINLINE static Layout row_major(const Shape& shape) {
     Layout layout{shape, shape};
     Index stride = 1;
     for (int i = shape.size() - 1; i >= 0; --i) {
@@ -22,7 +22,7 @@ struct Layout {
   }
 
   /// A layout without gaps whose axes lie in memory in `order`, outermost first.
-  static Layout ordered(const Shape& shape, const Dims& order) {
+  PULLBACK_NOINLINE static Layout ordered(const Shape& shape, const Dims& order) {
     Layout layout{shape, shape};
     Index stride = 1;
     for (int i = order.size() - 1; i >= 0; --i) {
@@ -53,7 +53,7 @@ struct Layout {
   }
 
   /// The axes from the widest stride to the narrowest. Axes of one element keep their places.
-  Dims memory_order() const {
+  PULLBACK_NOINLINE Dims memory_order() const {
     Dims order = shape;
     for (int i = 0; i < order.size(); ++i) order[i] = i;
     for (int i = 0; i < order.size(); ++i)
@@ -69,7 +69,7 @@ struct Layout {
     return own < 0 || shape[own] == 1 ? 0 : strides[own];
   }
 
-  Layout broadcast(const Shape& to) const {
+  PULLBACK_NOINLINE Layout broadcast(const Shape& to) const {
     Layout layout{to, to};
     for (int i = 0; i < to.size(); ++i) layout.strides[i] = broadcast_stride(i, to.size());
     return layout;
@@ -78,7 +78,7 @@ struct Layout {
   Layout without(Index axis) const { return {shape.without(axis), strides.without(axis)}; }
 
   /// The same elements in the same order under another shape, if strides can express that.
-  std::optional<Layout> reshaped(const Shape& to) const {
+  PULLBACK_NOINLINE std::optional<Layout> reshaped(const Shape& to) const {
     Layout layout = row_major(to);
     if (is_row_major()) return layout;
     // Each run of axes that steps evenly through memory must be covered by whole axes of `to`.

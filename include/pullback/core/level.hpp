@@ -55,7 +55,7 @@ class PULLBACK_VISIBLE Level {
   }
 
  protected:
-  explicit Level(Mode mode) : mode_(mode) {
+  PULLBACK_NOINLINE explicit Level(Mode mode) : mode_(mode) {
     *link_to(nullptr, thread_->outermost, &Level::inner_) = this;
     const auto lock = lock_process();
     serial_ = ++levels_opened;
@@ -88,7 +88,7 @@ class PULLBACK_VISIBLE Level {
     return link;
   }
 
-  void unlink() {
+  PULLBACK_NOINLINE void unlink() {
     if (!is_open()) return;
     const auto lock = lock_process();  // other threads read `thread_` under it
     *link_to(this, std::exchange(thread_, nullptr)->outermost, &Level::inner_) = inner_;
@@ -109,7 +109,12 @@ class Pause {
   explicit Pause(std::uint64_t first = 0) : first_(first), last_(add(1, std::numeric_limits<std::uint64_t>::max())) {}
   Pause(const Pause&) = delete;
   Pause& operator=(const Pause&) = delete;
-  ~Pause() { add(-1, last_); }
+  ~Pause() { end(); }
+
+  /// Ahead of the scope's end.
+  void end() {
+    if (last_ != 0) add(-1, std::exchange(last_, 0));
+  }
 
  private:
   std::uint64_t add(int pauses, std::uint64_t last) const {

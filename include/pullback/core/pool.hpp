@@ -7,7 +7,6 @@
 #include <pullback/core/error.hpp>
 #include <pullback/core/heap.hpp>
 #include <pullback/core/process_lock.hpp>
-#include <vector>
 
 namespace pullback {
 namespace detail {
@@ -85,6 +84,12 @@ inline bool passes_inspection(void* memory, std::size_t bytes) {
   return accepts == nullptr || accepts(memory, bytes);
 }
 
+inline std::size_t bytes_of(std::size_t count, std::size_t size) {
+  std::size_t bytes = 0;
+  if (__builtin_mul_overflow(count, size, &bytes)) fail("memory", "cannot allocate ", count, " times ", size, " bytes");
+  return bytes;
+}
+
 inline bool is_small(std::size_t bytes) { return bytes <= SmallBlocks::largest; }
 
 PULLBACK_NOINLINE inline void pool_free(void* memory, std::size_t bytes) noexcept {
@@ -131,9 +136,6 @@ struct PoolAllocator {
 
   friend bool operator==(PoolAllocator, PoolAllocator) = default;
 };
-
-template <class T>
-using PoolVector = std::vector<T, PoolAllocator<T>>;
 
 /// Uninitialised, cache-line aligned room for `count` values, for the length of a scope.
 template <class T>

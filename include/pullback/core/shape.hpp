@@ -44,7 +44,7 @@ class Dims {
   const Index* end() const { return begin() + count_; }
 
   void push_back(Index value) {
-    if (count_ == max_rank) fail("shape", "a tensor has at most ", max_rank, " axes");
+    if (count_ == max_rank) fail_too_many();
     values_[to_size(count_++)] = value;
   }
 
@@ -53,15 +53,18 @@ class Dims {
     dims[axis] = value;
     return dims;
   }
-  Dims without(Index axis) const {
-    Dims dims;
-    for (int i = 0; i < count_; ++i)
-      if (i != axis && i != axis + count_) dims.push_back((*this)[i]);
+  PULLBACK_NOINLINE Dims without(Index axis) const {
+    Dims dims = *this;
+    if (axis < -count_ || axis >= count_) return dims;
+    for (Index i = axis < 0 ? axis + count_ : axis; i + 1 < count_; ++i) dims[i] = (*this)[i + 1];
+    --dims.count_;
     return dims;
   }
-  Dims inserted(Index axis, Index value) const {
-    Dims dims;
-    for (int i = 0; i <= count_; ++i) dims.push_back(i == axis ? value : (*this)[i < axis ? i : i - 1]);
+  PULLBACK_NOINLINE Dims inserted(Index axis, Index value) const {
+    Dims dims = *this;
+    dims.push_back(value);
+    for (Index i = count_; i > axis; --i) dims[i] = (*this)[i - 1];
+    dims[axis] = value;
     return dims;
   }
   Dims appended(Index value) const { return inserted(count_, value); }
@@ -87,6 +90,10 @@ class Dims {
   }
 
  private:
+  [[noreturn, gnu::cold]] PULLBACK_NOINLINE static void fail_too_many() {
+    fail("shape", "a tensor has at most ", max_rank, " axes");
+  }
+
   std::array<Index, max_rank> values_{};
   int count_ = 0;
 };
@@ -101,12 +108,14 @@ class Axis {
 
   constexpr operator Index() const { return axis_; }
 
+  friend std::ostream& operator<<(std::ostream& out, Axis axis) { return out << axis.axis_; }
+
  private:
   Index axis_;
 };
 
 /// The number of elements of a shape that a caller gave: no negative size, and no overflow even in bytes.
-inline Index checked_size(std::string_view op, const Shape& shape) {
+PULLBACK_NOINLINE inline Index checked_size(std::string_view op, const Shape& shape) {
   constexpr Index most = Index{1} << 56;
   Index extent = 1;
   bool is_empty = false;
@@ -120,20 +129,20 @@ inline Index checked_size(std::string_view op, const Shape& shape) {
 }
 
 /// `axis` as a number from 0, where a negative one counts from the end.
-inline int checked_axis(std::string_view op, Index axis, const Shape& shape) {
+PULLBACK_NOINLINE inline int checked_axis(std::string_view op, Index axis, const Shape& shape) {
   const int rank = shape.size();
   if (axis < -rank || axis >= rank) fail(op, "axis ", axis, " is out of range for a tensor of shape ", shape);
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
 /// Whether a tensor of shape `from` can be repeated to fill `to`.
-inline bool broadcasts_to(const Shape& from, const Shape& to) {
+PULLBACK_NOINLINE inline bool broadcasts_to(const Shape& from, const Shape& to) {
   bool fits = from.size() <= to.size();
   for (int i = -1; fits && i >= -from.size(); --i) fits = from[i] == 1 || from[i] == to[i];
   return fits;
 }
 
-inline Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b) {
+PULLBACK_NOINLINE inline Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b) {
   Shape both = a.size() >= b.size() ? a : b;
   for (int i = -1; i >= -std::min(a.size(), b.size()); --i) {
     if (a[i] != b[i] && a[i] != 1 && b[i] != 1) fail(op, "the shapes ", a, " and ", b, " do not broadcast");

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <atomic>
-#include <pullback/core/pool.hpp>
+#include <pullback/core/pool_vector.hpp>
 #include <utility>
 
 namespace pullback {

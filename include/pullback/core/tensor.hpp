@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <memory>
 #include <optional>
 #include <pullback/core/backend.hpp>
 #include <pullback/core/level.hpp>
@@ -63,12 +62,12 @@ class Operand : public AnyTensor {
     std::byte* data = storage->data;
     return {Unchecked{}, AnyTensor(std::move(storage), data, layout, type, BackendTraits<B>::name)};
   }
-  static Operand empty(const Shape& shape, DType type) {
+  PULLBACK_NOINLINE static Operand empty(const Shape& shape, DType type) {
     checked_size("tensor", shape);
     return empty(Layout::row_major(shape), type);
   }
 
-  static Operand zeros(const Shape& shape, DType type) {
+  PULLBACK_NOINLINE static Operand zeros(const Shape& shape, DType type) {
     Operand x = empty(shape, type);
     const std::uint64_t zero_of_any_type = 0;
     BackendTraits<B>::fill(&zero_of_any_type, x.view());
@@ -88,14 +87,14 @@ class Operand : public AnyTensor {
   }
 
   /// A row-major copy with elements of `type`. Never recorded.
-  Operand copied(DType type) const {
+  PULLBACK_NOINLINE Operand copied(DType type) const {
     Operand copy = empty(shape(), type);
     BackendTraits<B>::copy(view(), copy.view());
     return copy;
   }
 
   /// Throws unless writing to the elements is well defined and hides nothing from a tape.
-  void require_writable(std::string_view op) const {
+  PULLBACK_NOINLINE void require_writable(std::string_view op) const {
     if (layout().repeats()) fail(op, "cannot write to a broadcast view ", shape(), ", whose elements share memory");
     if (pullback::is_tracked(op, *this) && body().recorded_on != 0 && !requires_grad())
       fail(op, "a write is not recorded, but the target ", shape(), " is a result on an open tape");
@@ -115,16 +114,16 @@ class Tensor : public Operand<Work<T>, B> {
 
   /// The typed form of an untyped handle. Throws if it holds something else.
   explicit Tensor(const AnyTensor& x) : Base(Unchecked{}, x) {
-    if (x.dtype() != dtype_of<T> || std::strcmp(x.body().backend, BackendTraits<B>::name) != 0)
+    if (x.dtype() != dtype_of<T> || x.backend() != BackendTraits<B>::name)
       fail("tensor", "asked for ", dtype_of<T>, " on ", BackendTraits<B>::name, ", but this tensor holds ", x.dtype(),
-           " on ", x.body().backend);
+           " on ", x.backend());
   }
 
   /// Uninitialised elements.
   static Tensor empty(const Shape& shape) { return {Unchecked{}, Base::empty(shape, dtype_of<T>)}; }
   static Tensor zeros(const Shape& shape) { return {Unchecked{}, Base::zeros(shape, dtype_of<T>)}; }
   static Tensor ones(const Shape& shape) { return full(shape, 1); }
-  static Tensor full(const Shape& shape, Work<T> value) {
+  PULLBACK_NOINLINE static Tensor full(const Shape& shape, Work<T> value) {
     Tensor x = empty(shape);
     const auto element = static_cast<T>(value);
     BackendTraits<B>::fill(&element, x.view());
@@ -170,7 +169,7 @@ class Tensor : public Operand<Work<T>, B> {
   }
 
   /// The only element.
-  T item() const {
+  PULLBACK_NOINLINE T item() const {
     if (this->size() != 1) fail("item", "needs a tensor of one element, but the shape is ", this->shape());
     T value{};
     BackendTraits<B>::download(this->view(), &value);

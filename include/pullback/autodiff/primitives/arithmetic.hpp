@@ -238,6 +238,8 @@ struct GradientArithmetic {
 
   static AnyTensor zeros(const Shape& shape) { return X::zeros(shape, dtype_of<W>); }
 
+  static AnyTensor retype(const AnyTensor& x, DType type) { return pullback::retype(X(Unchecked{}, x), type); }
+
   static void download(const AnyTensor& x, double* host) {
     BackendTraits<B>::download(X(Unchecked{}, x).copied(DType::Float64).view(), host);
   }
@@ -246,7 +248,8 @@ struct GradientArithmetic {
 template <Wide W, class B>
 const GradientRules* gradient_rules() {
   using Rules = GradientArithmetic<W, B>;
-  static constexpr GradientRules rules{Rules::add, Rules::scale, Rules::finish, Rules::zeros, Rules::download};
+  static constexpr GradientRules rules{Rules::add,   Rules::scale,  Rules::finish,
+                                       Rules::zeros, Rules::retype, Rules::download};
   return &rules;
 }
 

@@ -69,7 +69,7 @@ template <class Range>
 concept TensorRange = std::ranges::input_range<Range> && AnyOperand<std::ranges::range_value_t<Range>>;
 
 template <TensorRange Range>
-std::ranges::range_value_t<Range> concat(const Range& tensors, Index axis = 0) {
+std::ranges::range_value_t<Range> concat(const Range& tensors, Axis axis = 0) {
   using X = std::ranges::range_value_t<Range>;
   PoolVector<OperandOf<X>> parts;
   for (const X& x : tensors) parts.push_back(x);
@@ -78,13 +78,13 @@ std::ranges::range_value_t<Range> concat(const Range& tensors, Index axis = 0) {
 }
 
 template <AnyOperand X>
-X concat(std::initializer_list<X> tensors, Index axis = 0) {
+X concat(std::initializer_list<X> tensors, Axis axis = 0) {
   return concat(std::span(tensors.begin(), tensors.size()), axis);
 }
 
 /// Joins tensors of one shape along a new axis.
 template <TensorRange Range>
-std::ranges::range_value_t<Range> stack(const Range& tensors, Index axis = 0) {
+std::ranges::range_value_t<Range> stack(const Range& tensors, Axis axis = 0) {
   PoolVector<std::ranges::range_value_t<Range>> parts;
   for (const auto& x : tensors) {
     if (!parts.empty() && x.shape() != parts.front().shape().without(axis))
@@ -96,13 +96,13 @@ std::ranges::range_value_t<Range> stack(const Range& tensors, Index axis = 0) {
 }
 
 template <AnyOperand X>
-X stack(std::initializer_list<X> tensors, Index axis = 0) {
+X stack(std::initializer_list<X> tensors, Axis axis = 0) {
   return stack(std::span(tensors.begin(), tensors.size()), axis);
 }
 
 /// Adds `before` and `after` elements of `value` along `axis`.
 template <AnyOperand X>
-X pad(const X& x, Index axis, Index before, Index after, typename X::WorkType value = 0) {
+X pad(const X& x, Axis axis, Index before, Index after, typename X::WorkType value = 0) {
   const int along = checked_axis("pad", axis, x.shape());
   if (before < 0 || after < 0) fail("pad", "cannot pad by ", before, " and ", after, "; slice removes elements");
   const X filler(Unchecked{}, WorkTensor<X>::full({}, value).copied(x.dtype()));

@@ -120,25 +120,25 @@ X add_at(const X& x, const Positions& at, const OperandOf<X>& source) {
 
 /// y[..., i, ...] = x[..., index[..., i, ...], ...] along `axis`. The index broadcasts along the other axes.
 template <AnyOperand X, IndexFor<X> I>
-X gather(const X& x, Index axis, const I& index) {
+X gather(const X& x, Axis axis, const I& index) {
   return detail::linear_map_like(detail::Gather{detail::Positions::along("gather", axis, index, x.shape())}, x);
 }
 
 /// The slices of `x` along `axis` that the one-dimensional `ids` list.
 template <AnyOperand X, IndexFor<X> I>
-X index_select(const X& x, Index axis, const I& ids) {
+X index_select(const X& x, Axis axis, const I& ids) {
   return detail::linear_map_like(detail::Gather{detail::Positions::of_slices("index_select", axis, ids, x.shape())}, x);
 }
 
 /// `x` with each element of `source` added at the position that `gather` would read it from.
 template <AnyOperand X, IndexFor<X> I>
-X scatter_add(const X& x, Index axis, const I& index, const OperandOf<X>& source) {
+X scatter_add(const X& x, Axis axis, const I& index, const OperandOf<X>& source) {
   return detail::add_at(x, detail::Positions::along("scatter_add", axis, index, x.shape()), source);
 }
 
 /// `x` with slice i of `source` added to its slice ids[i].
 template <AnyOperand X, IndexFor<X> I>
-X index_add(const X& x, Index axis, const I& ids, const OperandOf<X>& source) {
+X index_add(const X& x, Axis axis, const I& ids, const OperandOf<X>& source) {
   return detail::add_at(x, detail::Positions::of_slices("index_add", axis, ids, x.shape()), source);
 }
 

@@ -56,11 +56,10 @@ struct MapBackward {
 
 /// Gives each wanted input, which `operands` lists before `t`, a term of the output's shape. One may take over `t`.
 template <class X>
-PULLBACK_NOINLINE void room_for_slopes(std::string_view op, TensorList operands, std::span<const bool> wanted, X& t,
-                                       std::span<X> terms) {
+PULLBACK_NOINLINE void room_for_slopes(std::string_view op, TensorList operands, const bool* wanted, X& t, X* terms) {
   const Layout* common = common_layout(operands);
   const bool is_spare = common != nullptr && t.layout().row_major_size() > 0 && t.is_exclusive();
-  for (std::size_t i = 0; i < terms.size(); ++i) {
+  for (std::size_t i = 0; i + 1 < operands.size(); ++i) {
     if (!wanted[i]) continue;
     const AnyTensor& x = *operands.begin()[i];
     if (common == nullptr) {
@@ -74,93 +73,156 @@ PULLBACK_NOINLINE void room_for_slopes(std::string_view op, TensorList operands,
   }
 }
 
-template <class F, class X, class Indices>
-struct MapResult;
+/// What `map` needs of a functor on N operands. With this in place of its type, all functors share one op.
+template <class X, std::size_t N>
+struct FunctorRules {
+  std::string_view name;
+  bool is_base_rule;
+  void (*values)(const void* f, const std::array<View, N>& x, const std::array<View, 1>& y);
+  void (*slopes)(const void* f, const std::array<View, 1 + N>& t_and_x, const std::array<View, N>& terms);
+  /// In recording ops: t times the slope in x[wrt] if the functor is a base rule, or else its value.
+  X (*on_tensors)(const void* f, const std::array<const X*, N>& x, std::size_t wrt, const X& t);
+};
 
 template <class F, class X, std::size_t... I>
-struct MapResult<F, X, std::index_sequence<I...>> {
-  static constexpr std::string_view name = name_of_functor<F>();
+X functor_on_tensors(const void* functor, const std::array<const X*, sizeof...(I)>& x, [[maybe_unused]] std::size_t wrt,
+                     [[maybe_unused]] const X& t) {
+  const F& f = *static_cast<const F*>(functor);
+  if constexpr (BaseRule<F>) {
+    X term;
+    const auto by_rule = [&]<std::size_t Wrt>() { term = f.template derivative<Wrt>(t, *x[I]...); };
+    ((wrt == I ? by_rule.template operator()<I>() : void()), ...);
+    return term;
+  } else {
+    return lift<X>(f(*x[I]...));
+  }
+}
+
+template <class F, class X, std::size_t... I>
+const FunctorRules<X, sizeof...(I)>* functor_rules(std::index_sequence<I...> /*arguments*/) {
+  using W = typename X::WorkType;
+  constexpr std::size_t count = sizeof...(I);
+  static constexpr FunctorRules<X, count> rules{
+      name_of_functor<F>(), BaseRule<F>,
+      [](const void* f, const std::array<View, count>& x, const std::array<View, 1>& y) {
+        TraitsOf<X>::template elementwise<W>(*static_cast<const F*>(f), x, y);
+      },
+      [](const void* f, const std::array<View, 1 + count>& t_and_x, const std::array<View, count>& terms) {
+        TraitsOf<X>::template elementwise<W>(Slopes<F>{*static_cast<const F*>(f)}, t_and_x, terms);
+      },
+      functor_on_tensors<F, X, I...>};
+  return &rules;
+}
+
+template <class X, std::size_t Room, class Indices>
+struct MapResult;
+
+/// A functor of at most `Room` bytes, as an op. It is closed, as its rules turn to `define` by themselves.
+template <class X, std::size_t Room, std::size_t N>
+struct Map {
+  static constexpr bool closed = true;
+
+  std::string_view name;
+  const FunctorRules<X, N>* rules;
+  alignas(Arena::alignment) std::array<std::byte, Room> f;
+
+  template <class... Xs>
+  MapResult<X, Room, std::index_sequence_for<Xs...>> forward(const Xs&... x) const {
+    X y = broadcast_result<X>(name, {&x...}, promoted_type(x...));
+    rules->values(f.data(), {x.view()...}, {y.view()});
+    return {std::move(y), rules, {x...}, f};
+  }
+
+  /// Higher derivatives call the same functor on whole tensors.
+  template <class... Xs>
+  X define(const Xs&... x) const {
+    const Shape shape = broadcast_layout(name, {&x...}).shape;
+    return expand(rules->on_tensors(f.data(), {&x...}, 0, {}), shape);
+  }
+
+  template <class... Xs>
+  PULLBACK_NOINLINE X operator()(const Xs&... x) const {
+    if (using_definitions && !rules->is_base_rule) [[unlikely]]
+      return retype(output_by_definition<X>(*this, x...), promoted_type(x...));
+    return record(*this, x...);
+  }
+};
+
+template <class X, std::size_t Room, std::size_t... I>
+struct MapResult<X, Room, std::index_sequence<I...>> {
   static constexpr std::size_t count = sizeof...(I);
   using Wanted = std::array<bool, count>;
+  using Inputs = std::array<const X*, count>;
   static constexpr Wanted everything{(I < count)...};
   template <std::size_t>
   using Each = X;
 
   X output;
-  F f;
+  const FunctorRules<X, count>* rules;
   std::array<Saved<X>, count> saved;
+  alignas(Arena::alignment) std::array<std::byte, Room> f;
 
   /// Takes `dy` by value: if no one else holds it, one gradient is written over it.
   MapBackward<X, count> backward(X dy, Wanted wanted = everything) const {
-    std::array<X, count> terms = slopes(dy, wanted);
+    const Inputs x{&saved[I].get(rules->name)...};
+    std::array<X, count> terms;
+    slopes(x, dy, wanted, terms);
     MapBackward<X, count> gradients;
     for (std::size_t i = 0; i < count; ++i) {
       if (!wanted[i]) continue;
-      if (const Shape& shape = input(i).shape(); terms[i].shape() != shape) terms[i] = sum_to(terms[i], shape);
+      if (terms[i].shape() != x[i]->shape()) terms[i] = sum_to(terms[i], x[i]->shape());
       gradients.inputs[i].emplace(std::move(terms[i]));
     }
     return gradients;
   }
 
-  X tangent(const Each<I>&... tangents) const {
+  X tangent(const Each<I>&... dx) const {
+    const Inputs x{&saved[I].get(rules->name)...};
+    std::array<AnyTensor, count> tangents{dx...};
+    if (!rules->is_base_rule && pullback::is_tracked(rules->name, *x[I]..., dx...))
+      return {Unchecked{}, replay(for_tangent(tangents.data()), op(), *x[I]...)};
     X total;
-    for (std::size_t i = 0; const X* dx : {&tangents...}) {
-      if (dx->defined()) {
-        X t = *dx;
-        const X term = slopes(t, {(I == i)...})[i];
-        total = total.defined() ? total + term : term;
-      }
-      ++i;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!tangents[i].defined()) continue;
+      X t(Unchecked{}, std::move(tangents[i]));
+      std::array<X, count> terms;
+      slopes(x, t, {(I == i)...}, terms);
+      total = total.defined() ? total + terms[i] : terms[i];
     }
     return total;
   }
 
  private:
-  const X& input(std::size_t i) const { return saved[i].get(name); }
+  Map<X, Room, count> op() const { return {rules->name, rules, f}; }
 
-  /// `t` times the slope in each wanted input, at the output's shape. It may take `t` away.
-  std::array<X, count> slopes(X& t, Wanted wanted) const {
-    const std::array<const X*, count> x{&input(I)...};
-    if constexpr (BaseRule<F>) {
-      if (pullback::is_tracked(name, t, *x[I]...)) return recorded_slopes(t, wanted);
-    }
+  /// `t` times the slope in each wanted input, at the output's shape or summed to its own. It may take `t` away.
+  PULLBACK_NOINLINE void slopes(const Inputs& x, X& t, Wanted wanted, std::array<X, count>& terms) const {
+    if (pullback::is_tracked(rules->name, t, *x[I]...)) return recorded_slopes(x, t, wanted, terms);
     const View t_view = t.view();
-    std::array<X, count> terms;
-    room_for_slopes<X>(name, {x[I]..., &t}, wanted, t, terms);
-    TraitsOf<X>::template elementwise<typename X::WorkType>(Slopes<F>{f}, std::array{t_view, x[I]->view()...},
-                                                            std::array{terms[I].view()...});
-    return terms;
+    room_for_slopes<X>(rules->name, {x[I]..., &t}, wanted.data(), t, terms.data());
+    rules->slopes(f.data(), {t_view, x[I]->view()...}, {terms[I].view()...});
   }
 
-  PULLBACK_NOINLINE std::array<X, count> recorded_slopes(const X& t, Wanted wanted) const {
-    const Shape shape = broadcast_layout(name, {&input(I)..., &t}).shape;
-    const auto by_rule = [&]<std::size_t Wrt>() { return f.template derivative<Wrt>(t, input(I)...); };
-    return {(wanted[I] ? expand<X>(by_rule.template operator()<I>(), shape) : X())... };
-  }
-};
-
-/// A struct, as nvcc cannot expand the index sequence within a function's signature.
-template <class F, class X, std::size_t Count>
-struct MapResultOf : std::type_identity<MapResult<F, X, std::make_index_sequence<Count>>> {};
-
-template <class F>
-struct Map {
-  static constexpr std::string_view name = name_of_functor<F>();
-  static constexpr bool closed = BaseRule<F>;
-  F f;
-
-  template <class X, class... Xs>
-  typename MapResultOf<F, X, 1 + sizeof...(Xs)>::type forward(const X& x, const Xs&... rest) const {
-    return {elementwise<X>(name, promoted_type(x, rest...), f, x, rest...), f, {x, rest...}};
-  }
-
-  /// Higher derivatives call the same functor on whole tensors.
-  template <class... Xs>
-  FamilyOf<Xs...> define(const Xs&... inputs) const {
-    using X = FamilyOf<Xs...>;
-    return expand<X>(lift<X>(f(static_cast<const X&>(inputs)...)), broadcast_layout(name, {&inputs...}).shape);
+  [[gnu::cold]] PULLBACK_NOINLINE void recorded_slopes(const Inputs& x, const X& t, Wanted wanted,
+                                                       std::array<X, count>& terms) const {
+    std::array<AnyTensor, count> found;
+    if (!rules->is_base_rule) replay(for_gradients(t, wanted.data(), found.data()), op(), *x[I]...);
+    const Shape shape = broadcast_layout(rules->name, {x[I]..., &t}).shape;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!wanted[i]) continue;
+      terms[i] = rules->is_base_rule ? expand(rules->on_tensors(f.data(), x, i, t), shape) : X(Unchecked{}, found[i]);
+    }
   }
 };
+
+template <class X, std::size_t N, class F>
+auto map_op(const F& f) {
+  static_assert(std::is_trivially_copyable_v<F> && alignof(F) <= Arena::alignment, "a functor captures only numbers");
+  Map<X, to_size(round_up(sizeof(F), Arena::alignment)), N> op{
+      name_of_functor<F>(), functor_rules<F, X>(std::make_index_sequence<N>{}), {}};
+  new (op.f.data()) F(f);
+  return op;
+}
 
 /// A device cannot run a plain lambda. It is told from a functor struct by not being an aggregate.
 template <class F, class Traits>
@@ -169,9 +231,10 @@ inline constexpr bool compiles_for = std::is_aggregate_v<F> || !requires { Trait
 /// `f` on whole tensors, one pass for each op in it. The result is still rounded only once.
 template <class F, class X, class... Xs>
 X map_unfused(const F& f, const X& x, const Xs&... rest) {
-  if constexpr (RealOperand<X>)
-    return retype(output_by_definition<X>(Map<F>{f}, x, rest...), promoted_type(x, rest...));
-  else return Map<F>{f}.define(x, rest...);
+  const Shape shape = broadcast_layout(name_of_functor<F>(), {&x, &rest...}).shape;
+  const X y = expand<X>(lift<X>(f(X(widen(x)), X(widen(rest))...)), shape);
+  if constexpr (RealOperand<X>) return retype(y, promoted_type(x, rest...));
+  else return y;
 }
 
 }  // namespace detail
@@ -184,10 +247,10 @@ Promoted<Xs...> map(const F& f, const Xs&... inputs) {
   if constexpr (!detail::compiles_for<F, TraitsOf<X>>) {
     return {Unchecked{}, detail::map_unfused(f, detail::lift<X>(inputs)...)};
   } else if constexpr (RealOperand<X>) {
-    return {Unchecked{}, record(detail::Map<F>{f}, detail::lift<X>(inputs)...)};
+    return {Unchecked{}, detail::map_op<X, sizeof...(Xs)>(f)(detail::lift<X>(inputs)...)};
   } else {
     constexpr DType type = dtype_of<typename X::WorkType>;
-    return detail::elementwise<Promoted<Xs...>>(detail::Map<F>::name, type, f, detail::lift<X>(inputs)...);
+    return detail::elementwise<Promoted<Xs...>>(detail::name_of_functor<F>(), type, f, detail::lift<X>(inputs)...);
   }
 }
 

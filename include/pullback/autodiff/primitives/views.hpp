@@ -183,7 +183,7 @@ X permute(const X& x, Dims order) {
 
 /// Swaps two axes: by default, the last two.
 template <AnyOperand X>
-X transpose(const X& x, Index first = -2, Index second = -1) {
+X transpose(const X& x, Axis first = -2, Axis second = -1) {
   Dims order;
   for (int axis = 0; axis < x.rank(); ++axis) order.push_back(axis);
   std::swap(order[checked_axis("transpose", first, x.shape())], order[checked_axis("transpose", second, x.shape())]);
@@ -211,7 +211,7 @@ inline constexpr Index to_end = std::numeric_limits<Index>::max();
 
 /// x[start:stop:step] along `axis`, as in Python: negative bounds count from the end, and bounds are clamped.
 template <AnyOperand X>
-X slice(const X& x, Index axis, Index start, Index stop = to_end, Index step = 1) {
+X slice(const X& x, Axis axis, Index start, Index stop = to_end, Index step = 1) {
   const int along = checked_axis("slice", axis, x.shape());
   if (step < 1) fail("slice", "the step must be positive, but is ", step, "; flip reverses an axis");
   const Index size = x.shape()[along];
@@ -221,20 +221,20 @@ X slice(const X& x, Index axis, Index start, Index stop = to_end, Index step = 1
 }
 
 template <AnyOperand X>
-X flip(const X& x, Index axis) {
+X flip(const X& x, Axis axis) {
   const int along = checked_axis("flip", axis, x.shape());
   return detail::linear_map_like(detail::Slice{{along, x.shape()[along] - 1, x.shape()[along], -1}}, x);
 }
 
 /// Inserts an axis of size 1, which becomes axis `axis` of the result.
 template <AnyOperand X>
-X unsqueeze(const X& x, Index axis) {
+X unsqueeze(const X& x, Axis axis) {
   if (axis < -x.rank() - 1 || axis > x.rank()) fail("unsqueeze", "axis ", axis, " is out of range for ", x.shape());
-  return reshape(x, x.shape().inserted(axis < 0 ? axis + x.rank() + 1 : axis, 1));
+  return reshape(x, x.shape().inserted(axis < 0 ? axis + x.rank() + 1 : Index{axis}, 1));
 }
 
 template <AnyOperand X>
-X squeeze(const X& x, Index axis) {
+X squeeze(const X& x, Axis axis) {
   if (x.shape()[checked_axis("squeeze", axis, x.shape())] != 1)
     fail("squeeze", "axis ", axis, " of ", x.shape(), " must have size 1");
   return reshape(x, x.shape().without(axis));
@@ -242,7 +242,7 @@ X squeeze(const X& x, Index axis) {
 
 /// The elements at one position of `axis`, without that axis.
 template <AnyOperand X>
-X select(const X& x, Index axis, Index position) {
+X select(const X& x, Axis axis, Index position) {
   const Index size = x.shape()[checked_axis("select", axis, x.shape())];
   if (position < -size || position >= size)
     fail("select", "position ", position, " is out of range for axis ", axis, " of ", x.shape());
@@ -251,7 +251,7 @@ X select(const X& x, Index axis, Index position) {
 
 /// Merges the axes from `first` to `last` into one.
 template <AnyOperand X>
-X flatten(const X& x, Index first = 0, Index last = -1) {
+X flatten(const X& x, Axis first = 0, Axis last = -1) {
   if (x.rank() == 0) return reshape(x, {1});
   const int from = checked_axis("flatten", first, x.shape()), to = checked_axis("flatten", last, x.shape());
   if (from > to) fail("flatten", "axis ", first, " comes after axis ", last, " in ", x.shape());
@@ -263,7 +263,7 @@ X flatten(const X& x, Index first = 0, Index last = -1) {
 /// N equal slices, for structured bindings: `auto [q, k, v] = chunk<3>(x, -1)`.
 template <std::size_t N, AnyOperand X>
   requires(N > 0)
-std::array<X, N> chunk(const X& x, Index axis) {
+std::array<X, N> chunk(const X& x, Axis axis) {
   const Index size = x.shape()[checked_axis("chunk", axis, x.shape())], each = size / Index{N};
   if (size % Index{N} != 0) fail("chunk", "axis ", axis, " of ", x.shape(), " does not divide into ", N, " parts");
   std::array<X, N> parts;
@@ -273,7 +273,7 @@ std::array<X, N> chunk(const X& x, Index axis) {
 
 /// Consecutive slices of these sizes, which cover the axis.
 template <AnyOperand X>
-std::vector<X> split(const X& x, const std::vector<Index>& sizes, Index axis = 0) {
+std::vector<X> split(const X& x, const std::vector<Index>& sizes, Axis axis = 0) {
   const Index size = x.shape()[checked_axis("split", axis, x.shape())];
   std::vector<X> parts;
   Index start = 0;

@@ -10,7 +10,7 @@
 #include <memory>
 #include <pullback/backend/cpu/cores.hpp>
 #include <pullback/backend/cpu/simd.hpp>
-#include <pullback/core/pool.hpp>
+#include <pullback/core/pool_vector.hpp>
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
 

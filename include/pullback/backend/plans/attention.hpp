@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/core/layout.hpp>
-#include <pullback/core/pool.hpp>
+#include <pullback/core/pool_vector.hpp>
 #include <pullback/core/random.hpp>
 
 namespace pullback {
