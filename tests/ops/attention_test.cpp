@@ -43,7 +43,7 @@ TEST_CASE("attention agrees with PyTorch") {
     if (c.has("scale")) attend.op.scale = c.number("scale");
     if (c.has("slopes")) attend.op.slopes = c.numbers("slopes");
     for (const auto& [name, list] : {std::pair{"lengths", &attend.op.lengths}, {"key_lengths", &attend.op.key_lengths}})
-      if (c.has(name)) list->assign(c.numbers(name).begin(), c.numbers(name).end());
+      if (c.has(name)) *list = std::vector<pb::Index>(c.numbers(name).begin(), c.numbers(name).end());
     if (c.has("mask")) attend.mask = c.tensor("mask") > -1;
     c.check(attend, c.input("q"), c.input("k"), c.input("v"), c.weight("bias"));
   }
