@@ -27,7 +27,7 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   PULLBACK_NOINLINE ~Recorder() {
-    if (node_ != nullptr) node_->~Node();
+    if (node_ != nullptr) node_->~AnyOpNode();
   }
 
   void resume() { pause_.end(); }
