@@ -5,7 +5,6 @@
 #include <functional>
 #include <pullback/autodiff/primitives.hpp>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 namespace pullback {
