@@ -69,7 +69,7 @@ struct Sizes {
 Sizes random_sizes(int kind) {
   switch (kind) {
     case 0: return {between(1, 3), between(1, 20), between(0, 40), between(1, 140)};
-    case 1: return {between(2, 700), between(1, 9), between(0, 9), between(1, 9)};
+    case 1: return {between(2, 700), between(1, 12), between(0, 12), between(1, 12)};
     case 2: return {between(1, 2), between(1, 17), between(10, 700), between(1, 300)};
     case 3: return {between(1, 2), between(1, 300), between(10, 700), between(1, 17)};
     case 4: return {1, between(1, 24), between(2000, 12000), between(1, 24)};
@@ -85,8 +85,7 @@ std::vector<std::int32_t> shuffled(Index count) {
 }
 
 template <pb::Wide W>
-void check_random_product(int kind, DType type) {
-  const Sizes sizes = random_sizes(kind);
+void check_product(const Sizes& sizes, DType type) {
   const auto [count, rows, depth, cols] = sizes;
   const auto either = [type] { return between(0, 1) == 0 ? type : pb::dtype_of<W>; };
   Batch a(type, count, rows, depth, false), b(either(), count, depth, cols, false), bias(either(), 1, 1, cols, false);
@@ -136,8 +135,14 @@ void check_random_product(int kind, DType type) {
 TEST_CASE("products of any shape, layout and type equal plain loops, with the same bits at any thread count") {
   const int threads = pb::num_threads();
   for (int i = 0; i < 60; ++i) {
-    for (const DType type : {DType::Float32, DType::BFloat16, DType::Float16}) check_random_product<float>(i % 6, type);
-    check_random_product<double>(i % 6, DType::Float64);
+    for (const DType type : {DType::Float32, DType::BFloat16, DType::Float16})
+      check_product<float>(random_sizes(i % 6), type);
+    check_product<double>(random_sizes(i % 6), DType::Float64);
+  }
+  // These have a factor too large for the caches, which is streamed or prefetched.
+  for (const DType type : {DType::Float32, DType::BFloat16}) {
+    check_product<float>({1, 3, 2051, 2064}, type);
+    check_product<float>({1, 53, 1500, 1410}, type);
   }
   pb::set_num_threads(threads);
 }

@@ -9,11 +9,9 @@
 namespace pullback::cpu::inline PULLBACK_ISA {
 
 /// Computes the Gemm `product(i)` for each i below `count`. Any thread may call `product`, and more than once.
-/// `are_alike` promises that the products differ only in their addresses.
 template <Wide W, class F>
-void multiply_each(Index count, DType precision, const F& product, bool are_alike = false) {
-  const auto make = [](const void* context, Index i) -> Gemm { return (*static_cast<const F*>(context))(i); };
-  matmul_detail::multiply_all<W>({count, are_alike, precision, make, &product});
+void multiply_each(Index count, DType precision, const F& product) {
+  matmul_detail::multiply_all<W>(matmul_detail::Products::of(count, precision, product));
 }
 
 namespace matmul_detail {
@@ -64,17 +62,17 @@ PULLBACK_NOINLINE void multiply_batch(const Gemm& first, View a, View b, View ou
       *data[k] = starts[k].at(offset_of(i, batch.shape(), batch.strides(k), batch.shape().size()));
     return g;
   };
-  const Index count = batch.shape().product(), run = batch.shape()[-1];
-  if (!is_tiny(first) || run < lanes<W> / 2) return multiply_each<W>(count, precision, product, true);
+  Products products = Products::of(batch.shape().product(), precision, product);
+  products.are_alike = true;
+  const Chunks runs{batch.shape()[-1], tiny_run<W>(first)};  // along the last axis, products are evenly spaced
+  if (!is_tiny<W>(first) || runs.total < lanes<W>) return multiply_all<W>(products);
 
-  const Chunks runs{run, tiny_run<W>(first)};
-  const Index tasks = count / run * runs.count(), room = elements_of(first) * runs.length;
-  const Crew crew(tasks, count * elements_of(first) / 2);
-  const PerWorker<W> buffers(crew, room);
+  const Steps steps{batch.strides(1)[-1], batch.strides(2)[-1], batch.strides(0)[-1]};
+  const Crew crew(products.count / runs.total * runs.count(), products.count * elements_of(first) / 2);
+  const PerWorker<W> buffers(crew, elements_of(first) * runs.length);
   crew.run([&](Index task, int worker) {
-    const Index chunk = task % runs.count();
-    const Run items{runs.size(chunk), batch.strides(1)[-1], batch.strides(2)[-1], batch.strides(0)[-1]};
-    multiply_tiny(product(task / runs.count() * run + runs.begin(chunk)), items, buffers[worker]);
+    const Index run = task % runs.count();
+    multiply_tiny(products[task / runs.count() * runs.total + runs.begin(run)], runs.size(run), steps, buffers[worker]);
   });
 }
 

@@ -12,6 +12,13 @@ inline constexpr Index band_rows = 48;
 // Up to about this many rows, bringing b from memory is a large part of a block's time.
 inline constexpr Index some_rows = 4 * band_rows;
 
+/// About how long a product takes one core: two multiply-adds of a pack each cycle, or a third fewer in tiles of one
+/// pack. Storing a sum costs as much as 8 steps of depth, and packing b as much as 10 rows.
+template <Wide W>
+Index tile_cycles(Index rows, Index cols, Index depth_units) {
+  return 200 + (rows + 10) * std::max<Index>(2 * ceil_div(cols, lanes<W>), 3) * (depth_units + 8) / 4;
+}
+
 /// Whether the micro-kernel can write c itself.
 template <Wide W>
 bool is_writable(const Matrix& c) {

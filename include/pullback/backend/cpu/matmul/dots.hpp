@@ -12,6 +12,13 @@ inline constexpr Index dot_lines = 4, dot_few = tile_packs;
 // In units. Also bounds the length of a running sum.
 inline constexpr Index most_dot_depth = 2048;
 
+/// About how long a product takes one core. Adding up a tile's lanes costs as much as 10 packs of depth.
+template <Wide W>
+Index dot_cycles(Index few, Index many, Index depth_units) {
+  const Index height = few == 1 ? 2 : round_up(few, dot_few);
+  return 200 + height * round_up(many, dot_lines) * (ceil_div(depth_units, lanes<W>) + 10) / 2;
+}
+
 /// The units that `multiply_by_dots` needs for a block.
 template <Wide W>
 Index dots_room(Index few, Index many, Index depth_units) {
@@ -28,15 +35,31 @@ Matrix as_units(const Matrix& m, Sum<E>* buffer, Index pitch) {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
 
+/// Stores the sum of each run of Terms lanes, in whole packs. Two packs at a time share the shuffles, in place.
+template <Index Count, Index Terms, class S>
+PULLBACK_INLINE void store_sums_of_lanes(Pack<S>* packs, S* to) {
+  PULLBACK_UNROLL
+  for (Index i = 0; i < Count; i += Terms == 1 ? 1 : 2) {
+    if constexpr (Terms == 1) {
+      store(to + i * lanes<S>, packs[i]);
+    } else {
+      const Pack<S> a = packs[i], b = packs[std::min(i + 1, Count - 1)];
+      packs[i / 2] = every_other_lane<0>(a, b) + every_other_lane<1>(a, b);
+    }
+  }
+  if constexpr (Terms > 1) store_sums_of_lanes<ceil_div(Count, 2), Terms / 2>(packs, to);
+}
+
 /// Adds the dot product of row i of `few` and row j of `many` to `to[i * few_step + j * many_step]`, for up to Few
 /// rows.
 template <Unit E, Index Few, class S = Sum<E>>
 PULLBACK_NOINLINE void add_dots(const Matrix& few, const Matrix& many, S* to, Index few_step, Index many_step) {
-  const Index depth = units<E>(few.cols), rest = depth % lanes<S>;
+  const Index height = few.rows, depth = units<E>(few.cols), rest = depth % lanes<S>;
   const S *left[Few], *right[dot_lines];  // a short tile repeats its last line
-  for (Index i = 0; i < Few; ++i) left[i] = few.row<S>(std::min(i, few.rows - 1));
+  for (Index i = 0; i < Few; ++i) left[i] = few.row<S>(std::min(i, height - 1));
   for (Index first = 0; first < many.rows; first += dot_lines, to += dot_lines * many_step) {
     const Index lines = std::min(dot_lines, many.rows - first);
+    PULLBACK_UNROLL
     for (Index j = 0; j < dot_lines; ++j) right[j] = many.row<S>(first + std::min(j, lines - 1));
     Pack<S> sums[Few * dot_lines];
     PULLBACK_UNROLL
@@ -55,11 +78,13 @@ PULLBACK_NOINLINE void add_dots(const Matrix& few, const Matrix& many, S* to, In
     };
     for (Index k = 0; k < depth - rest; k += lanes<S>) step(k, lanes<S>);
     if (rest > 0) step(depth - rest, rest);
-    Pack<S> kept[Few * dot_lines];  // indexing `sums` by a variable would keep them out of registers
-    PULLBACK_UNROLL
-    for (Index i = 0; i < Few * dot_lines; ++i) kept[i] = sums[i];
-    for (Index i = 0; i < few.rows; ++i)
-      for (Index j = 0; j < lines; ++j) to[i * few_step + j * many_step] += sum_of_lanes(kept[i * dot_lines + j]);
+    S totals[round_up(Few * dot_lines, lanes<S>)];
+    store_sums_of_lanes<Few * dot_lines, lanes<S>>(sums, totals);
+    for (Index j = 0; j < lines; ++j) {
+      PULLBACK_UNROLL
+      for (Index i = 0; i < Few; ++i)
+        if (i < height) to[i * few_step + j * many_step] += totals[i * dot_lines + j];
+    }
   }
 }
 

@@ -9,10 +9,15 @@ namespace pullback::cpu::inline PULLBACK_ISA::matmul_detail {
 /// Products that are made when they are needed, so that a long batch takes no memory and no serial pass.
 struct Products {
   Index count;
-  bool are_alike;
   DType precision;  // that the factors may be rounded to
   Gemm (*make)(const void* context, Index i);
   const void* context;
+  bool are_alike = false;  // whether they differ only in their addresses
+
+  template <class F>
+  static Products of(Index count, DType precision, const F& product) {
+    return {count, precision, [](const void* f, Index i) -> Gemm { return (*static_cast<const F*>(f))(i); }, &product};
+  }
 
   Gemm operator[](Index i) const { return make(context, i); }
 };
@@ -42,19 +47,23 @@ class Plan {
     // A short, odd depth costs more to pad than pairs would gain.
     in_pairs_ =
         has_bf16_dot && std::same_as<W, float> && precision == DType::BFloat16 && (depth % 2 == 0 || depth > lanes<W>);
-    // Adding up the lanes of a dot product costs about as much as a tile wastes on two thirds of a pack of depth.
-    const Matrix many = rows <= cols ? g.b.transposed() : g.a;
-    by_dots_ = few <= lanes<W> && 2 * few * lanes<W> <= 3 * units_of(depth) && many.has_dense_rows();
-    if (by_dots_) in_pairs_ = in_pairs_ && many.type == DType::BFloat16;
-    // Few columns leave lanes idle, and the transposed product has many.
-    flips_ = !by_dots_ && 2 * cols <= std::min(rows, lanes<W>) && depth >= lanes<W> && g.bias.data == nullptr &&
-             !g.a.has_dense_rows() && g.a.transposed().has_dense_rows();
-    // Two multiply-adds of a pack each cycle; packing b costs as much as 16 rows.
-    const Index steps = units_of(depth);
-    if (by_dots_) cycles_ = many.rows * (ceil_div(steps, lanes<W>) * (few + 4) / 2 + 4 * few);
-    else cycles_ = ((flips_ ? cols : rows) + 16) * ceil_div(flips_ ? rows : cols, lanes<W>) * (steps + 4) / 2;
-    cycles_ += 200;
+    cycles_ = tile_cycles<W>(rows, cols, units_of(depth));
     bytes_ = (rows * size_of(g.a.type) + cols * size_of(g.b.type)) * depth;
+    if (few > lanes<W>) return;
+
+    has_few_rows_ = rows <= cols;
+    const Matrix many = has_few_rows_ ? g.b.transposed() : g.a;
+    if (many.has_dense_rows()) {
+      const Index cycles = dot_cycles<W>(few, many.rows, units_of(depth));
+      by_dots_ = cycles < cycles_;
+      // Rounding the large factor would cost more than reading it as it is.
+      if (by_dots_) cycles_ = cycles, in_pairs_ = in_pairs_ && many.type == DType::BFloat16;
+    } else if (!has_few_rows_ && depth >= lanes<W> && g.bias.data == nullptr && g.a.transposed().has_dense_rows()) {
+      // Few columns leave lanes idle, and the transposed product has many.
+      const Index cycles = tile_cycles<W>(cols, rows, units_of(depth));
+      flips_ = cycles < cycles_;
+      if (flips_) cycles_ = cycles;
+    }
   }
 
   /// Cuts the product into at least `pieces` blocks that fit the caches.
@@ -98,9 +107,14 @@ class Plan {
   }
   Index units_of(Index depth) const { return in_pairs_ ? ceil_div(depth, 2) : depth; }
 
+  /// Whether a few rows wait for a b that is too large for the caches, and should read it in the order that it lies in.
+  static bool streams_b(const Gemm& g) {
+    return g.c.rows <= 4 * tile_rows && g.b.has_dense_rows() && g.b.cols >= 512 &&
+           g.b.rows * g.b.cols >= Index{4} << 20;
+  }
+
   void cut_for_dots(const Gemm& g, Index pieces) {
     constexpr Index most_lines = 256;
-    has_few_rows_ = g.c.rows <= g.c.cols;
     const Index few = std::min(g.c.rows, g.c.cols), many = std::max(g.c.rows, g.c.cols);
     Cut lines(many, dot_lines, most_lines);
     lines.parts = std::min(round_up(lines.parts, pieces), lines.grains);
@@ -114,15 +128,15 @@ class Plan {
     const Index rows = g.c.rows, unit = in_pairs_ ? 2 : 1;
     // Deep passes spare trips through c, but make blocks narrow, and each block may have to pack a.
     const bool packs_a = !g.a.has_dense_rows();
-    const Index most_depth = (packs_a ? 576 : 1024) * unit;
+    const Index most_depth = streams_b(g) ? 64 : (packs_a ? 576 : 1024) * unit;
     b.pass_depth = g.a.cols;
     if (g.a.cols > most_depth) {
-      b.pass_depth = Chunks::balanced(g.a.cols, most_depth, 16 * unit).length;
+      b.pass_depth = Chunks::balanced(g.a.cols, most_depth, 16).length;
       b.passes = ceil_div(g.a.cols, b.pass_depth);
     }
     // A few rows are too little arithmetic to hide anything behind, and many in order leave little to hide.
     const bool is_gathered = g.a.row_ids != nullptr || g.a.col_ids != nullptr;
-    b.prefetches = is_cold && rows > 2 * tile_rows && (rows <= some_rows || is_gathered);
+    b.prefetches = is_cold && !streams_b(g) && rows > 2 * tile_rows && (rows <= some_rows || is_gathered);
     // Sums that cannot live in c are kept for one band, or for all rows if the depth takes several passes.
     const bool keeps_sums = b.passes > 1 ? !g.c.is_plain(dtype_of<W>) : !is_writable<W>(g.c);
 
@@ -142,6 +156,8 @@ class Plan {
   Index widest(const Gemm& g, Index depth) const {
     // With few rows it is read only once or twice, so it should stay in L1.
     if (g.c.rows <= 4 * tile_rows && !g.b.has_dense_rows()) return strip_cols<W>;
+    // Shallow passes wait for memory, which is fastest in long runs.
+    if (depth <= 16 || streams_b(g)) return 8192 / sizeof(W);
     constexpr Index most_units = (Index{576} << 10) / sizeof(W), most_cols = 2304 / sizeof(W);
     // With some, L2 must hold the next block's b beside it.
     const Index room = blocking_.prefetches && g.c.rows <= some_rows ? most_units / 2 : most_units;
