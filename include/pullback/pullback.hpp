@@ -3,6 +3,8 @@
 
 #include <pullback/autodiff/primitives.hpp>
 #include <pullback/backend/cpu/build_info.hpp>
+#include <pullback/core/fingerprint.hpp>
+#include <pullback/core/share.hpp>
 #include <pullback/nn/attention.hpp>
 #include <pullback/nn/batch_norm.hpp>
 #include <pullback/nn/batcher.hpp>

@@ -5,6 +5,14 @@
 
 namespace testing::batcher {
 
+TEST_CASE("shares are consecutive, and the first ones take the remainder") {
+  const auto is = [](pb::Share share, pb::Index first, pb::Index count) {
+    return share.first == first && share.count == count;
+  };
+  CHECK((is(pb::share_of(8, 0, 3), 0, 3) && is(pb::share_of(8, 1, 3), 3, 3) && is(pb::share_of(8, 2, 3), 6, 2)));
+  CHECK((is(pb::share_of(1, 0, 3), 0, 1) && is(pb::share_of(1, 2, 3), 1, 0)));
+}
+
 using pb::Index;
 using Indices = std::vector<Index>;
 
