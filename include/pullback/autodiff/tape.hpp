@@ -7,6 +7,7 @@
 namespace pullback {
 namespace detail {
 class Recorder;
+template <class Call>
 class Segment;
 struct Purpose;
 inline Purpose for_gradients(const AnyTensor& dy, const bool* wanted, AnyTensor* gradients);
@@ -84,6 +85,7 @@ class Tape final : public detail::Level {
 
  private:
   friend class detail::Recorder;
+  template <class Call>
   friend class detail::Segment;
   friend detail::Purpose detail::for_gradients(const AnyTensor&, const bool*, AnyTensor*);
   using SlotIndex = detail::SlotIndex;

@@ -120,8 +120,8 @@ class DataParallel {
     std::string list = detail::join({"buckets of ", options_.bucket_bytes, " bytes\n"});
     std::unordered_map<TensorId, std::string> first_names;
     for (const NamedTensor& x : tensors) {
-      if (std::string_view(x.tensor.body().backend) != BackendTraits<Cpu>::name)
-        fail(op, "works on the CPU, but '", x.name, "' is on ", x.tensor.body().backend);
+      if (x.tensor.backend() != BackendTraits<Cpu>::name)
+        fail(op, "works on the CPU, but '", x.name, "' is on ", x.tensor.backend());
       const auto [first, is_new] = first_names.try_emplace(x.tensor.id(), x.name);
       list +=
           detail::join({x.name, " ", x.tensor.dtype(), is_shard(x) ? x.tensor.shape().with(0, -1) : x.tensor.shape(),

@@ -57,7 +57,7 @@ inline constexpr bool is_optional = false;
 template <class X>
 inline constexpr bool is_optional<std::optional<X>> = true;
 
-inline std::string join_path(std::string path, std::string_view name) {
+PULLBACK_NOINLINE inline std::string join_path(std::string path, std::string_view name) {
   if (!path.empty() && !name.empty()) path += '.';
   path += name;
   return path;
@@ -69,7 +69,7 @@ inline NoPath join_path(NoPath none, std::string_view /*name*/) { return none; }
 
 template <class B>
 bool is_real_on(const AnyTensor& x) {
-  return is_real(x.dtype()) && std::strcmp(x.body().backend, BackendTraits<B>::name) == 0;
+  return is_real(x.dtype()) && x.backend() == BackendTraits<B>::name;
 }
 
 /// Calls `f` on `x` as the operand that it is: one that computes in float or in double.
@@ -82,7 +82,7 @@ template <class B>
 void require_real_on(std::string_view op, const NamedTensor& x) {
   if (!is_real_on<B>(x))
     fail(op, "parameters must be real and on ", BackendTraits<B>::name, ", but '", x.name, "' holds ", x.tensor.dtype(),
-         " on ", x.tensor.body().backend);
+         " on ", x.tensor.backend());
 }
 
 }  // namespace detail

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cmath>
-#include <pullback/autodiff/primitives.hpp>
+#include <pullback/transforms/inspection.hpp>
 #include <string>
 
 namespace pullback {
@@ -13,9 +13,11 @@ struct AnomalyOptions {
 
 /// For the length of a scope, checks every result, tangent and gradient of this thread's ops, and throws an Error at
 /// the first that holds a NaN, or an infinity that the op was not given. Passing one on, as a mask does, is no fault.
-class DetectAnomalies final : detail::Observer {
+/// A template only so that a program which does not use it does not compile it.
+template <class = void>
+class BasicDetectAnomalies final : detail::Observer {
  public:
-  explicit DetectAnomalies(const AnomalyOptions& options = {}) : options_(options) {}
+  explicit BasicDetectAnomalies(const AnomalyOptions& options = {}) : options_(options) {}
 
  private:
   /// In order of severity.
@@ -48,8 +50,7 @@ class DetectAnomalies final : detail::Observer {
     for (const AnyTensor* input : event.inputs) {
       if (!input->defined()) continue;
       shapes += detail::join({shapes.empty() ? "" : " and ", input->shape()});
-      if (std::string_view(input->body().backend) == x.body().backend)
-        given = std::max(given, worst_in(*input, *event.rules));
+      if (input->backend() == x.backend()) given = std::max(given, worst_in(*input, *event.rules));
     }
     if (may_pass_on && made == Worst::Infinity && given != Worst::Finite) return;
     fail(event.op, "the forward pass", place_of(event.place), given == Worst::Nan ? " passed on " : " made ",
@@ -70,5 +71,7 @@ class DetectAnomalies final : detail::Observer {
 
   AnomalyOptions options_;
 };
+
+using DetectAnomalies = BasicDetectAnomalies<>;
 
 }  // namespace pullback

@@ -42,20 +42,20 @@ class RepeatableCall final : public Repeatable {
   std::tuple<Arguments...> arguments_;
 };
 
-/// The steps that one tape records during one checkpointed call. Its stand-ins own it.
-class Segment final : public Deferral, public std::enable_shared_from_this<Segment> {
+/// The steps that one tape records during one checkpointed call. Its stand-ins own it. `Call` is always
+/// Repeatable: as a parameter, it keeps a program without checkpoints from compiling this.
+template <class Call>
+class Segment final : public Deferral, public std::enable_shared_from_this<Segment<Call>> {
  public:
-  template <class Call>
   class Recording;
 
-  Segment(Tape& tape, std::shared_ptr<Repeatable> call)
-      : tape_(tape), call_(std::move(call)), first_(tape.steps_.size()) {
+  Segment(Tape& tape, std::shared_ptr<Call> call) : tape_(tape), call_(std::move(call)), first_(tape.steps_.size()) {
     for (const Level* level = &tape; level != nullptr; level = level->inner())
       if (!level->is_paused()) last_witness_ = level->serial();
   }
 
   Node* stand_in(Arena& arena) override {
-    return new (arena.allocate(sizeof(StandIn))) StandIn(shared_from_this(), count_++);
+    return new (arena.allocate(sizeof(StandIn))) StandIn(this->shared_from_this(), count_++);
   }
 
  private:
@@ -127,7 +127,7 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
   }
 
   Tape& tape_;
-  std::shared_ptr<Repeatable> call_;
+  std::shared_ptr<Call> call_;
   std::size_t first_, count_ = 0;
   std::uint64_t last_witness_ = 0;  // the serial number of the innermost level that saw the first run
   std::optional<Tape> again_;
@@ -135,7 +135,7 @@ class Segment final : public Deferral, public std::enable_shared_from_this<Segme
 
 /// The scope of a first run: a segment on each tape that can do without the call's saved results.
 template <class Call>
-class Segment::Recording {
+class Segment<Call>::Recording {
  public:
   static bool is_needed() {
     bool any = false;
@@ -178,7 +178,7 @@ template <class F, class... Arguments>
   requires std::invocable<F&, Arguments&...> && std::copy_constructible<std::decay_t<F>>
 std::invoke_result_t<F&, Arguments&...> checkpoint(F&& f, Arguments&&... arguments) {
   using Call = detail::RepeatableCall<std::decay_t<F>, std::decay_t<Arguments>...>;
-  using Recording = detail::Segment::Recording<detail::Repeatable>;
+  using Recording = typename detail::Segment<typename Call::Repeatable>::Recording;
   std::optional<Recording> recording;
   if (Recording::is_needed()) recording.emplace(std::allocate_shared<Call>(PoolAllocator<Call>{}, f, arguments...));
   return std::invoke(f, arguments...);

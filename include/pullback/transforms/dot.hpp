@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cmath>
-#include <pullback/autodiff/primitives.hpp>
+#include <pullback/transforms/inspection.hpp>
 #include <string>
 #include <vector>
 
@@ -90,9 +90,10 @@ std::string draw(const Tape& tape, const TensorNames& names, const Remark& remar
 }
 
 /// The norms of the gradients of all a tape's tensors.
+template <std::same_as<Tape> T>
 class NormCollector final : Observer {
  public:
-  explicit NormCollector(const Tape& tape) : tape_(tape) {}
+  explicit NormCollector(const T& tape) : tape_(tape) {}
 
   /// Steps report their outputs' gradients; this adds those of the leaves.
   void add_returned(const Gradients& returned) {
@@ -119,22 +120,23 @@ class NormCollector final : Observer {
     norms_[to_size(slot)] = norm;
   }
 
-  const Tape& tape_;
+  const T& tape_;
   PoolVector<double> norms_;  // by slot; negative where there is no gradient
 };
 
 }  // namespace detail
 
 /// The tape in the DOT language: each op with its place, its output's shape and the bytes that it saves.
+/// A template only so that a program which does not use it does not compile it.
 template <std::same_as<Tape> T>
 std::string to_dot(const T& tape, const TensorNames& names = {}) {
   return detail::draw(tape, names, [](std::size_t /*slot*/) { return ""; });
 }
 
 /// The same with the norm of each gradient of `loss`. This closes the tape, but leaves `backward` still to be called.
-template <RealOperand X>
-std::string to_dot(Tape& tape, const X& loss, const TensorNames& names = {}) {
-  detail::NormCollector norms(tape);
+template <std::same_as<Tape> T, RealOperand X>
+std::string to_dot(T& tape, const X& loss, const TensorNames& names = {}) {
+  detail::NormCollector<T> norms(tape);
   const NoGrad only_a_look;
   norms.add_returned(tape.backward(loss, {.keep = true}));
   return detail::draw(tape, names, [&](std::size_t slot) { return norms.remark(slot); });

@@ -1,7 +1,7 @@
 // Where the time and the memory go, op by op.
 #pragma once
 
-#include <pullback/autodiff/primitives.hpp>
+#include <pullback/transforms/inspection.hpp>
 #include <sstream>
 #include <string>
 #include <vector>
