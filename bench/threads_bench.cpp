@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <bench/support.hpp>
+#include <chrono>
 #include <ctime>
 #include <thread>
 

@@ -6,6 +6,7 @@
 #include <tests/support/check_op.hpp>
 #include <tests/support/files.hpp>
 #include <tests/support/sanitizers.hpp>
+#include <thread>
 
 namespace testing::threads {
 
@@ -73,6 +74,26 @@ TEST_CASE("each worker's scratch space is its own, however large, and whoever el
   fill_and_check(0);
   other.join();
   CHECK(wrong == 0);
+}
+
+TEST_CASE("short jobs are shared while that is the faster way, and a lone one wakes nobody") {
+  pb::cpu::Pace pace;
+  pb::cpu::Nanoseconds now = 1'000'000'000;
+  const auto percent_shared = [&](pb::Index cycles, pb::Index alone_us, pb::Index shared_us) {
+    int count = 0;
+    for (int job = 0; job < 100'000; ++job) {
+      const bool shares = pace.shares(cycles, true, now);
+      now += 1000 * (shares ? shared_us : alone_us);
+      count += shares ? 1 : 0;
+    }
+    return count / 1000;
+  };
+  CHECK(percent_shared(40'000, 10, 6) >= 96);
+  CHECK(percent_shared(40'000, 10, 14) <= 3);
+  CHECK(percent_shared(40'000, 10, 9) >= 90);
+  CHECK(percent_shared(400'000, 100, 140) >= 99);
+  CHECK(percent_shared(400'000, 2000, 2000) == 0);
+  CHECK(percent_shared(long_job, 2000, 2000) == 100);
 }
 
 TEST_CASE("the tightest CPU quota from the process's control group upwards limits the cores") {

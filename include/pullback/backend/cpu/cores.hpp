@@ -2,11 +2,12 @@
 #pragma once
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <cstdio>
-#include <pullback/core/error.hpp>
 #include <pullback/core/shape.hpp>
-#include <thread>
+#include <sstream>
+#include <string>
 
 namespace pullback::cpu {
 namespace cores_detail {
@@ -52,7 +53,7 @@ namespace cores_detail {
 
 /// The cores that this process may use: its affinity mask, and its CPU quota.
 [[gnu::cold]] inline int usable_cores() {
-  Index cores = std::thread::hardware_concurrency();
+  Index cores = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef __linux__
   if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
 #endif

@@ -1,18 +1,20 @@
-// The helper threads that all callers share, on Eigen's thread pool.
+// The helper threads that all callers share.
 //
 // A caller posts a job and starts on it at once; helpers take a seat if they arrive in time. So nobody waits for a
 // thread that is asleep or descheduled and has not begun, and a busy machine costs only the help.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
-#include <chrono>
 #include <exception>
 #include <memory>
 #include <pullback/backend/cpu/cores.hpp>
-#include <pullback/backend/cpu/simd.hpp>
+#include <pullback/backend/cpu/float_mode.hpp>
+#include <pullback/backend/cpu/helpers.hpp>
+#include <pullback/backend/cpu/pace.hpp>
 #include <pullback/core/pool_vector.hpp>
-#include <thread>
-#include <unsupported/Eigen/CXX11/ThreadPool>
+#include <utility>
 
 namespace pullback::cpu {
 
@@ -81,30 +83,28 @@ class Team {
   }
 
   void resize(int threads) {
-    std::unique_ptr<Eigen::ThreadPool> retired;  // joins its threads after the lock is released
+    std::unique_ptr<Helpers> retired;  // joins its threads after the lock is released
     const auto lock = detail::lock_process();
     if (size_.exchange(threads) != threads) retired.reset(pool_.exchange(nullptr));
   }
 
-  /// Whether to post a job that takes one core about `cycles`. A short one gains only if its data is spread over the
-  /// cores already, as it is while long ones keep the helpers awake.
-  bool takes(Index cycles) const { return cycles >= long_job || awake_ > 0; }
+  /// Whether the helpers have started, and all gone to sleep.
+  bool sleeps() const { return awake_ == 0 && pool_ != nullptr; }
 
-  void run(Job& job, Index cycles) {
+  void run(Job& job) {
     Post* post = nullptr;
     for (Post& candidate : posts_)
       if (post == nullptr && !candidate.is_taken.exchange(true)) post = &candidate;
     if (post != nullptr) {
       post->job = &job;
-      post->is_long = cycles >= long_job;
       post->state = static_cast<std::uint32_t>(job.workers() - 1) * seat;
       wanted_ += job.workers() - 1;
-      if (wanted_ > awake_ && cycles >= long_job) wake(cycles);
+      if (wanted_ > awake_) wake();
     }
     job.work(0);
     if (post != nullptr) {
       post->state &= seat - 1;
-      for (int spins = 0; post->state != 0; ++spins) spins < eager_spins ? relax() : std::this_thread::yield();
+      for (int spins = 0; post->state != 0; ++spins) wait_a_little(spins);
       wanted_ -= job.workers() - 1;
       post->is_taken = false;
     }
@@ -112,64 +112,52 @@ class Team {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   static constexpr std::uint32_t seat = 1U << 16;
   static constexpr int eager_spins = 1000;  // some tens of microseconds
-  /// Between cores that share no cache, handing over a job and fetching its data take about half of this.
-  static constexpr Index long_job = 120'000;
-  /// Waking a thread costs as much as a small op, so helpers outstay the gaps between a step's long jobs.
-  static constexpr std::chrono::microseconds patience{500};
-  /// Waking also costs the caller ten microseconds, and the help comes some fifty later. So it takes this many cycles,
-  /// in one job or in several with no gap that a helper would have slept in.
-  static constexpr Index worth_waking = 1'000'000;
 
   /// Where one caller shows its job.
   struct alignas(detail::block_alignment) Post {
     std::atomic<std::uint32_t> state{0};  // free seats * `seat` + helpers at work
     std::atomic<bool> is_taken{false};
-    bool is_long = false;
     Job* job = nullptr;
   };
 
-  struct Helper {
-    int worker = 1;
-    Clock::time_point bedtime = Clock::now() + patience;
-  };
+  static void wait_a_little(int spins) {
+    if (spins < eager_spins) relax();
+    else sched_yield();
+  }
 
-  bool try_to_help(Helper& helper) {
+  /// `worker` is the number that this helper had last.
+  bool try_to_help(int& worker) {
     for (Post& post : posts_) {
       std::uint32_t state = post.state;
       if (state < seat || !post.state.compare_exchange_strong(state, state - seat + 1)) continue;
-      const bool is_long = post.is_long;
-      post.job->work(helper.worker = post.job->claim(helper.worker));
+      worker = post.job->claim(worker);
+      post.job->work(worker);
       --post.state;
-      if (is_long) helper.bedtime = Clock::now() + patience;
       return true;
     }
     return false;
   }
 
-  void help_until_idle(const Eigen::ThreadPool* home) {
-    Helper helper;
+  void help_until_idle(const Helpers* home) {
+    Nanoseconds deadline = 0;
+    int worker = 1;
     for (int spins = 0; pool_ == home; ++spins) {
-      if (try_to_help(helper)) spins = 0;
-      if ((spins == 0 || spins >= eager_spins) && Clock::now() > helper.bedtime) break;
-      spins < eager_spins ? relax() : std::this_thread::yield();
+      if (try_to_help(worker)) spins = 0;
+      if (spins == eager_spins) deadline = now() + Pace::patience;
+      if (spins > eager_spins && now() > deadline) break;
+      wait_a_little(spins);
     }
     --awake_;
-    try_to_help(helper);  // a job posted just now counted on this thread
+    try_to_help(worker);  // a job posted just now counted on this thread
   }
 
-  PULLBACK_NOINLINE void wake(Index cycles) noexcept {
+  PULLBACK_NOINLINE void wake() noexcept {
     if (awake_ >= size_ - 1) return;
-    const Clock::rep now = Clock::now().time_since_epoch().count();
-    if (Clock::duration(now - last_asked_.exchange(now)) > patience) unaided_cycles_ = 0;
-    if ((unaided_cycles_ += cycles) < worth_waking && pool_ != nullptr) return;
     const auto lock = detail::lock_process();
     if (pool_ == nullptr && !start()) return;
-    for (; awake_ < std::min<int>(wanted_, size_ - 1); ++awake_)
-      pool_.load()->Schedule([this, home = pool_.load()] { help_until_idle(home); });
+    for (; awake_ < std::min<int>(wanted_, size_ - 1); ++awake_) pool_.load()->call();
   }
 
   /// The pool is never destroyed at exit, so that exit is prompt and static objects can still compute.
@@ -188,23 +176,22 @@ class Team {
   std::array<Post, 8> posts_{};  // further callers work alone
   alignas(detail::block_alignment) std::atomic<int> wanted_{0};
   std::atomic<int> awake_{0};
-  std::atomic<Clock::rep> last_asked_{0};
-  std::atomic<Index> unaided_cycles_{0};
   alignas(detail::block_alignment) std::atomic<int> size_{0};
-  std::atomic<Eigen::ThreadPool*> pool_{nullptr};
-  Eigen::ThreadPool* inherited_ = nullptr;  // kept reachable for leak checkers
+  std::atomic<Helpers*> pool_{nullptr};
+  Helpers* inherited_ = nullptr;  // kept reachable for leak checkers
   bool watches_forks_ = false;
 };
 
 PULLBACK_SHARED inline constinit Team team;
 
-inline bool Team::start() noexcept {
+[[gnu::cold]] inline bool Team::start() noexcept {
   if (size_ < 2) return false;
   if (!std::exchange(watches_forks_, true)) pthread_atfork(nullptr, nullptr, [] { team.forget_threads(); });
   try {
-    pool_ = new Eigen::ThreadPool(size_ - 1, /*allow_spinning=*/false);
+    pool_ = new Helpers(size_ - 1, [](const Helpers* home) { team.help_until_idle(home); });
+    size_ = pool_.load()->count() + 1;  // the system may grant fewer threads, and callers can do without
   } catch (const std::exception&) {
-    size_ = 1;  // the system grants no more threads, and callers can do without
+    size_ = 1;
   }
   return pool_ != nullptr;
 }

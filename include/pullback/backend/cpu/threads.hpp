@@ -65,11 +65,11 @@ class Crew {
   PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
     std::optional<Job> job;
     try {
-      if (size_ > 1 && team.takes(cycles_)) job.emplace(tasks_, size_, function, context);
+      if (size_ > 1 && pace.shares(cycles_, team.sleeps(), now())) job.emplace(tasks_, size_, function, context);
     } catch (const std::exception&) {
       job.reset();  // out of memory: working alone needs none, and an optimizer may have begun to write
     }
-    if (job) return team.run(*job, cycles_);
+    if (job) return team.run(*job);
     for (Index task = 0; task < tasks_; ++task) function(context, task, 0);
   }
 
