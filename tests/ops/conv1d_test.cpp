@@ -181,6 +181,12 @@ TEST_CASE("convolution kernels across every block boundary") {
     check({.padding = 15, .groups = 17}, {2, 1, 1, 301, 35});                 // a long kernel
     check({.stride = 2, .padding = 2, .groups = 2}, {1, 1, 2, 9001, 4});      // blocks of one long signal
     check({.padding = Padding::same, .dilation = 70, .groups = 19}, {1, 2, 1, 201, 2});
+    check({.stride = 2, .padding = {3, 1}}, {2, 25, 31, 1103, 4});  // every other element, in whole registers
+    check({.padding = 1, .groups = 3}, {2, 9, 8, 301, 3});          // groups that share cache lines
+    check({.padding = 1}, {1, 70, 67, 13, 3});                      // unfolded, as are the rest
+    check({.stride = 4, .padding = {1, 5}, .dilation = 6}, {2, 3, 130, 41, 5});
+    check({.stride = 3, .dilation = 7}, {3, 5, 65, 19, 3});
+    check({.stride = 19, .padding = 7}, {2, 1, 21, 1403, 37});
   }
 }
 

@@ -38,6 +38,8 @@ struct Conv1d {
   template <RealOperand X>
   X define(const X& x, const X& weight, const X& bias) const {
     const auto [plan, shape] = check(x.shape(), weight.shape(), bias);
+    if (const X y = detail::convolve_in_parts({plan, shape}, x, weight); y.defined())
+      return detail::add_channel_bias(y, bias);
     const Index extent = shape[2] > 0 ? (shape[2] - 1) * stride + 1 : 0, kernel = weight.size(2);
     const Index right = std::max<Index>(extent + (kernel - 1) * dilation - plan.left - x.size(2), 0);
     const X padded = detail::by_group(pad(x, 2, plan.left, right), groups);

@@ -43,6 +43,8 @@ struct ConvTranspose1d {
   template <RealOperand X>
   X define(const X& x, const X& weight, const X& bias) const {
     const auto [plan, shape] = check(x.shape(), weight.shape(), bias);
+    if (const X y = detail::convolve_in_parts({plan, shape}, x, weight); y.defined())
+      return detail::add_channel_bias(y, bias);
     const Index length = x.size(2), kernel = weight.size(2);
     const Index uncut = std::max(length * stride + (kernel - 1) * dilation, plan.left + shape[2]);
     const X grouped = detail::by_group(x, groups);

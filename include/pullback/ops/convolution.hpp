@@ -102,7 +102,7 @@ X add_channel_bias(const X& y, const X& bias) {
 template <RealOperand X>
 X signal_like(const X& like, const Shape& shape) {
   const Dims order = is_channels_last(like.layout()) ? Dims{0, 2, 1} : Dims{0, 1, 2};
-  return X::empty(Layout::ordered(shape, order), like.dtype());
+  return X(Unchecked{}, OperandOf<X>::empty(Layout::ordered(shape, order), like.dtype()));
 }
 
 template <RealOperand X>
@@ -111,6 +111,68 @@ X convolve(const Convolution& call, const X& x, const X& weight, const X& bias) 
   Fused<Conv1dPlan, typename X::BackendType>::template forward<typename X::WorkType>(call.plan, x.view(), weight.view(),
                                                                                      bias.view(), y.view());
   return y;
+}
+
+template <class X>
+struct ConvolutionPartResult;
+
+/// A convolution ties together an input, a weight and an output, and any two of them give the third, or its gradient.
+/// This op gives one, from the next two in that cycle. Its derivatives are its siblings, so all run on the kernels.
+struct ConvolutionPart {
+  static constexpr std::string_view name = "convolution";
+  static constexpr bool closed = true;
+  static constexpr std::size_t input = 0, weight = 1, output = 2;
+
+  Conv1dPlan plan;
+  std::array<Shape, 3> shapes;
+  std::size_t part = output;
+
+  ConvolutionPart next() const { return {plan, shapes, (part + 1) % 3}; }
+
+  template <class X>
+  ConvolutionPartResult<X> forward(const X& a, const X& b) const {
+    using Kernel = Fused<Conv1dPlan, typename X::BackendType>;
+    using W = typename X::WorkType;
+    if (part == output) return {convolve({plan, shapes[output]}, a, b, X()), *this, a, b};
+    const X y = part == input ? signal_like(b, shapes[input]) : X::zeros(shapes[weight]);
+    // The argument whose gradient is asked for gives only its shape.
+    if (part == input) Kernel::template backward<W>(plan, y.view(), a.view(), b.view(), y.view(), {}, {});
+    else Kernel::template backward<W>(plan, b.view(), y.view(), a.view(), {}, y.view(), {});
+    return {y, *this, a, b};
+  }
+};
+
+template <class X>
+struct ConvolutionPartResult {
+  using Wanted = BinaryWanted;
+
+  X output;
+  ConvolutionPart op;
+  Saved<X> first, second;
+
+  BinaryBackward<X> backward(const X& dy, Wanted wanted = {}) const {
+    BinaryBackward<X> gradients;
+    if (wanted.first) gradients.first = record(op.next(), second.get(ConvolutionPart::name), dy);
+    if (wanted.second) gradients.second = record(op.next().next(), dy, first.get(ConvolutionPart::name));
+    return gradients;
+  }
+
+  X tangent(const X& da, const X& db) const {
+    X from_a = da.defined() ? record(op, da, second.get(ConvolutionPart::name)) : X();
+    return add_defined(std::move(from_a), db.defined() ? record(op, first.get(ConvolutionPart::name), db) : X());
+  }
+};
+
+/// For `define`: the kernels' result, in a form that can be differentiated again. It is undefined where the backend
+/// has no kernels, or a second opinion on them is asked for.
+template <RealOperand X>
+X convolve_in_parts([[maybe_unused]] const Convolution& call, [[maybe_unused]] const X& x,
+                    [[maybe_unused]] const X& weight) {
+  if constexpr (HasFused<Conv1dPlan, typename X::BackendType>) {
+    const ConvolutionPart op{call.plan, {x.shape(), weight.shape(), call.output_shape}};
+    if (!using_definitions) return conform<X>(record(op, conform<WorkTensor<X>>(x), conform<WorkTensor<X>>(weight)));
+  }
+  return {};
 }
 
 }  // namespace detail

@@ -5,23 +5,13 @@
 #include <pullback/backend/cpu/conv1d/dense.hpp>
 #include <pullback/backend/cpu/conv1d/dense_gradient.hpp>
 #include <pullback/backend/cpu/conv1d/depthwise.hpp>
+#include <pullback/backend/cpu/conv1d/unfolded.hpp>
 
 namespace pullback {
 namespace cpu::inline PULLBACK_ISA::conv {
 
 /// The strided side's channels are the lanes of the dense weight gradient; a few would leave most of them idle.
 inline bool has_narrow_groups(const Conv1dPlan& plan, View weight) { return weight.size(0) / plan.groups < 8; }
-
-/// Gives each channel of `out` its bias, or zero.
-inline void fill_with_bias(View bias, View out) {
-  if (bias) {
-    const Layout column{{bias.size(), 1}, {bias.stride(0), 0}};
-    copy({bias.data, bias.type, &column}, out);
-  } else if (out) {
-    const double zero_of_any_type = 0;
-    BackendTraits<Cpu>::fill(&zero_of_any_type, out);
-  }
-}
 
 template <Wide W>
 void sum_channels(View dy, View dbias) {
@@ -42,18 +32,24 @@ PULLBACK_NOINLINE void run(const Pass& pass, const Extras& extras, DType precisi
 
 template <Wide W>
 void forward(const Conv1dPlan& plan, View x, View weight, View bias, View y) {
+  const View wide = plan.is_transposed ? y : x, strided = plan.is_transposed ? x : y;
   if (x.size() == 0 || y.size() == 0) fill_with_bias(bias, y);
+  else if (Unfolded<W>::suits(plan, weight, strided))
+    Unfolded<W>(plan, wide, weight, strided, x.type).forward(plan.is_transposed, x, bias, y);
   else run<W>({plan, x, weight, bias, y}, {}, x.type);
 }
 
 template <Wide W>
 void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, View dweight, View dbias) {
   const Pass to_input{plan.transposed(), dy, weight, {}, dx ? dx : x};
+  const View wide = plan.is_transposed ? dy : x, strided = plan.is_transposed ? x : dy;
   if (x.size() == 0 || dy.size() == 0) {
     fill_with_bias({}, dx);
     fill_with_bias({}, dweight);
   } else if (has_narrow_groups(plan, weight) && (dx || dweight)) {
     return run<W>(to_input, {x, dweight, dbias, static_cast<bool>(dx)}, x.type);
+  } else if ((dx || dweight) && Unfolded<W>::suits(plan, weight, strided)) {
+    Unfolded<W>(plan, wide, weight, strided, x.type).backward(plan.is_transposed, x, dy, dx, dweight);
   } else {
     if (dx) run<W>(to_input, {}, x.type);
     if (dweight) {

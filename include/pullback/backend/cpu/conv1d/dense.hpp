@@ -15,6 +15,24 @@ inline Matrix with_a_dense_axis(const Matrix& m, void* buffer) {
   return dense;
 }
 
+/// The columns of `out` come from `even` and `odd` by turns. Their rows are readable in whole registers.
+template <Wide W>
+PULLBACK_NOINLINE void interleave_rows(const Matrix& even, const Matrix& odd, const Matrix& out) {
+  with_element(out.type, [&]<class T>(T) {
+    if constexpr (std::same_as<Work<T>, W> && Real<T>) {
+      for (Index i = 0, rows = out.rows, cols = out.cols; i < rows; ++i) {
+        const W *a = even.row<W>(i), *b = odd.row<W>(i);
+        T* const to = out.row<T>(i);
+        for (Index j = 0; j < cols; j += 2 * lanes<W>, a += lanes<W>, b += lanes<W>) {
+          const Pack<W> first = load(a), second = load(b);
+          store(to + j, interleave<0>(first, second), cols - j);
+          if (j + lanes<W> < cols) store(to + j + lanes<W>, interleave<1>(first, second), cols - j - lanes<W>);
+        }
+      }
+    }
+  });
+}
+
 /// A task is a block of positions of one item, for a range of one group's outputs. Where registers run along the
 /// positions, the weights are the left factor and the window the right; across the channels it is the reverse.
 template <Unit E>
@@ -56,9 +74,9 @@ class Dense {
     const Index tasks = outs_.count() * pass_.plan.groups * pass_.batch() * blocks_.count();
     const Crew crew(tasks, cycles_);
     const PerWorker<E> windows(crew, window_rows() * pitch_);
-    // The room for sums also serves for gathering a strided input.
+    // The room for sums also serves for gathering a strided input that is to be paired up.
     const PerWorker<S> sums(
-        crew, std::max(band_rows * (across_ ? outs_.length : blocks_.length), across_ ? 0 : pass_.ins() * pitch_));
+        crew, across_ ? band_rows * outs_.length : std::max(2 * band_rows + 1, Wide<E> ? 0 : pass_.ins()) * pitch_);
     const PerWorker<Term<E>> terms(crew, stencil_.kernel());
     crew.run([&](Index task, int worker) {
       Task t{place_of(task), {}, windows[worker], sums[worker], terms[worker]};
@@ -85,8 +103,12 @@ class Dense {
   };
 
   Place place_of(Index task) const {
-    const Index block = task % blocks_.count(), signal = task / blocks_.count(), item = signal % pass_.batch();
-    const Index chunk = signal / pass_.batch() % outs_.count(), group = signal / pass_.batch() / outs_.count();
+    // Narrow groups that lie channels-last share cache lines, so there the groups of one block follow each other.
+    const Index groups = pass_.plan.groups, each = blocks_.count() * pass_.batch() * outs_.count();
+    const bool by_block = pass_.outs() < 2 * width && is_channels_last(*pass_.out.layout);
+    const Index group = by_block ? task % groups : task / each, i = by_block ? task / groups : task % each;
+    const Index block = i % blocks_.count(), signal = i / blocks_.count();
+    const Index item = signal % pass_.batch(), chunk = signal / pass_.batch();
     const Index first_out = group * pass_.outs() + outs_.begin(chunk);
     return {.in = channels_of(pass_.in, item, group * pass_.ins(), pass_.ins()),
             .out = channels_of(pass_.out, item, first_out, outs_.size(chunk)),
@@ -105,7 +127,7 @@ class Dense {
     const bool runs_along_rows = std::abs(strides[2]) < std::abs(strides[1]);
     const Chunks rows = Chunks::balanced(pass_.outs(), strip_cols<E>, strip_cols<E>);
     const Crew crew(pass_.plan.groups * rows.count(), w.size() / 2);
-    const PerWorker<S> buffers(crew, rows.size(0) * pass_.ins());
+    const PerWorker<S> buffers(crew, rows.size(0) * pass_.ins() + depth_ * strip_cols<E>);
     crew.run([&](Index task, int worker) {
       const Index group = task / rows.count(), chunk = task % rows.count(), first = rows.begin(chunk);
       for (Index k = 0; k < stencil_.kernel(); ++k) {
@@ -113,9 +135,18 @@ class Dense {
         const Matrix tap{data, w.type, rows.size(chunk), pass_.ins(), strides[1], strides[2]};
         E* to = weights_of(group, k) + first * depth_;
         if (across_) pack_right(with_a_dense_axis(tap, buffers[worker]).transposed(), to, strip_cols<E>);
-        else pack_rows(runs_along_rows ? tap : with_a_dense_axis(tap, buffers[worker]), to, depth_);
+        else if (runs_along_rows) pack_rows(tap, to, depth_);
+        else pack_crossed(with_a_dense_axis(tap, buffers[worker]), to, buffers[worker] + tap.rows * tap.cols);
       }
     });
+  }
+
+  /// As `pack_rows`, for a strip whose columns are dense. Pairs are made first, and then transposed whole.
+  void pack_crossed(const Matrix& tap, E* to, S* buffer) const {
+    if constexpr (Wide<E>) return pack_rows(tap, to, depth_);
+    pack_right(tap.transposed(), reinterpret_cast<E*>(buffer), strip_cols<E>);
+    copy(Matrix::of(buffer, depth_, tap.rows, strip_cols<E>).transposed(),
+         Matrix::of(reinterpret_cast<S*>(to), tap.rows, depth_, depth_));
   }
 
   /// The window is [segment][unit of channels][position].
@@ -130,7 +161,8 @@ class Dense {
       samples.pad(window);
     }
     const Chunks bands{t.out.rows, band_rows};
-    const bool in_place = stencil_.out_step == 1 && t.out.is_plain(dtype_of<S>);
+    const bool in_place = stencil_.out_step == 1 && is_writable(t.out);
+    const bool interleaves = stencil_.out_step == 2 && stencil_.phases() == 2 && t.out.col_stride == 1;
     for (Index band = 0; band < bands.count(); ++band) {
       const Index first_row = bands.begin(band), rows = bands.size(band);
       const Matrix out = t.out.row_range(first_row, rows);
@@ -139,17 +171,39 @@ class Dense {
       const Index next_row = t.next_in.rows * first_row / t.out.rows;
       ahead.add(t.next_in.row_range(next_row, t.next_in.rows * (first_row + rows) / t.out.rows - next_row));
       ahead.spread_over(tile_count<E>(rows * stencil_.phases(), t.count));
-      for (Index phase = 0, together = 0; phase < stencil_.phases(); phase += together) {
-        together = phases_together(phase);
-        const Matrix sums =
-            in_place ? out.col_range(t.first, t.count) : Matrix::of(t.sums, together * rows, t.count, blocks_.length);
-        multiply_band(t, phase, first_row, rows, sums, ahead);
-        for (Index i = 0; !in_place && i < together; ++i) {
-          const Samples samples(out, stencil_.output_at(phase + i, t.first), stencil_.out_step, t.count);
-          copy(samples.part_of(sums.row_range(i * rows, rows)), samples.matrix);
-        }
+      if (in_place) multiply_band(t, 0, first_row, rows, out.col_range(t.first, t.count), ahead);
+      else if (interleaves) interleave_phases(t, first_row, out, ahead);
+      else scatter_phases(t, first_row, out, ahead);
+    }
+  }
+
+  void interleave_phases(const Task& t, Index first_row, const Matrix& out, Prefetcher& ahead) const {
+    const Matrix sums = Matrix::of(t.sums, 2 * out.rows, t.count, pitch_);
+    const Matrix even = sums.row_range(0, out.rows), odd = sums.row_range(out.rows, out.rows);
+    multiply_band(t, 0, first_row, out.rows, even, ahead);
+    multiply_band(t, 1, first_row, out.rows, odd, ahead);
+    const Matrix to = stencil_.outputs_of(out, t.first, t.count);
+    if (stencil_.output_at(0, t.first) < 0) interleave_rows<S>(odd, even.col_range(1, t.count - 1), to);
+    else interleave_rows<S>(even, odd, to);
+  }
+
+  void scatter_phases(const Task& t, Index first_row, const Matrix& out, Prefetcher& ahead) const {
+    for (Index phase = 0, together = 0; phase < stencil_.phases(); phase += together) {
+      together = phases_together(phase);
+      const Matrix sums = Matrix::of(t.sums, together * out.rows, t.count, pitch_);
+      multiply_band(t, phase, first_row, out.rows, sums, ahead);
+      for (Index i = 0; i < together; ++i) {
+        const Samples samples(out, stencil_.output_at(phase + i, t.first), stencil_.out_step, t.count);
+        copy(samples.part_of(sums.row_range(i * out.rows, out.rows)), samples.matrix);
       }
     }
+  }
+
+  static bool is_writable(const Matrix& c) { return c.is_plain(dtype_of<S>) || c.is_plain(DType::BFloat16); }
+  static void write_to(const Matrix& c, Product<E>& p) {
+    p.c = c.row<S>(0);
+    p.rounded_c = is_narrow(c.type) ? c.row<bfloat16>(0) : nullptr;
+    p.c_row = c.row_stride;
   }
 
   /// `sums` has `rows` outputs of each of one or more phases.
@@ -162,7 +216,6 @@ class Dense {
                  .depth = depth_,
                  .a_row_bytes = depth_ * unit_bytes,
                  .b_step = pitch_,
-                 .c_row = sums.row_stride,
                  .row_start = biases.data(),
                  .ahead = &ahead};
     // As many columns at a time as stay in L1 for all the rows.
@@ -173,7 +226,7 @@ class Dense {
         return term(weights + first_row * depth_, t.window + tap.segment * depth_ * pitch_ + tap.shift + cols.begin(i));
       });
       p.cols = cols.size(i);
-      p.c = sums.row<S>(0) + cols.begin(i);
+      write_to(sums.col_range(cols.begin(i), p.cols), p);
       multiply(p);
     }
   }
@@ -219,10 +272,9 @@ class Dense {
         p.terms = terms_of(t, phase, [&](const E* weights, const Stencil::Tap& tap) {
           return term(t.window + (tap.segment * pitch_ + tap.shift + first) * depth_, weights);
         });
-        const bool in_place = out.is_plain(dtype_of<S>);
+        const bool in_place = is_writable(out);
         const Matrix sums = in_place ? out : Matrix::of(t.sums, out.rows, out.cols, outs_.length);
-        p.c = sums.row<S>(0);
-        p.c_row = sums.row_stride;
+        write_to(sums, p);
         multiply(p);
         if (!in_place) copy(sums, out);
       }

@@ -147,12 +147,26 @@ class DenseGradient {
         ++k;
       }
     }
-    if (has_bias(at)) {  // as the weight of an input of ones
-      std::array<std::conditional_t<Wide<E>, E, bfloat16>, unit_depth<E>> ones;
-      ones.fill(static_cast<typename decltype(ones)::value_type>(1.0F));
-      p.rows = 1;
-      p.a_step_bytes = 0;
-      add_rows(ones.data(), 0, at.ins * kernel, 1);
+    if (has_bias(at)) add_to_bias(p, is_first, buffers.sums + at.ins * kernel * row_);
+  }
+
+  /// Adds up the columns of the product's right factors.
+  static void add_to_bias(const Product<E>& p, bool is_first, S* sums) {
+    Pack<S> one = 1;
+    if constexpr (!Wide<E>) one = pair_up(1, 1);
+    for (Index col = 0; col < p.cols; col += width) {
+      const Index offset = col / strip_cols<E> * p.b_strip + col % strip_cols<E>;
+      Pack<S> total = is_first ? 0 : load(sums + col);
+      for (const Term<E>& term : p.terms) {
+        const auto row = [&](Index k) { return load(reinterpret_cast<const S*>(term.b) + offset + k * p.b_step); };
+        const auto add = [&](Index k, Pack<S> sum) { return multiply_add<E>(one, row(k), sum); };
+        Pack<S> sum = 0;
+        Index k = 0;
+        for (; k + 4 <= p.depth; k += 4) sum += add(k, add(k + 1, 0)) + add(k + 2, add(k + 3, 0));
+        for (; k < p.depth; ++k) sum = add(k, sum);
+        total += sum;
+      }
+      store(sums + col, total);
     }
   }
 

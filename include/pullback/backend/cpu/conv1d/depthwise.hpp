@@ -39,7 +39,8 @@ class Depthwise {
       blocks_ = Chunks::balanced(stencil.positions, std::max(room, 8 * width + stencil.reach), 8 * width);
       pitch_ = round_up(blocks_.size(0) + stencil.reach, width) + 2 * width;
       // A short kernel waits on memory, which smaller steps overlap better.
-      groups_ = Chunks::balanced(groups, std::min<Index>(room / blocks_.size(0) / (stencil.kernel() > 8 ? 1 : 2), 32));
+      const Index most = std::max<Index>(room / pitch_, 32);
+      groups_ = Chunks::balanced(groups, std::min(room / blocks_.size(0) / (stencil.kernel() > 8 ? 1 : 2), most));
       plane_ = groups_.length * pitch_;
     }
     const Index steps = pass.batch() * blocks_.count(), tasks = std::clamp<Index>(cycles() / 100'000, 8, 256);

@@ -3,10 +3,19 @@
 #pragma once
 
 #include <numeric>
+#include <pullback/backend/cpu/shares.hpp>
 #include <pullback/backend/cpu/tiles.hpp>
 #include <pullback/backend/plans/conv1d.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA::conv {
+
+/// Gives each channel of `out` its bias, or zero.
+inline void fill_with_bias(View bias, View out) {
+  double zero_of_any_type = 0;
+  const Layout column = bias ? Layout{{bias.size(), 1}, {bias.stride(0), 0}} : Layout{};
+  if (bias) copy({bias.data, bias.type, &column}, out);
+  else if (out) copy({reinterpret_cast<std::byte*>(&zero_of_any_type), out.type, &column}, out);
+}
 
 /// Those of `count` columns from `first` that exist.
 inline Matrix clipped(const Matrix& signal, Index first, Index count) {
@@ -98,16 +107,21 @@ struct Samples {
 
   /// `to` is dense along one axis.
   static void clear(const Matrix& to) {
-    const Matrix rows = to.col_stride == 1 ? to : to.transposed();
+    Matrix rows = to.col_stride == 1 ? to : to.transposed();
+    if (rows.rows > 1 && rows.is_contiguous()) rows = rows.joining_rows(rows.rows);
     for (Index i = 0; i < rows.rows; ++i) std::memset(rows.at(i, 0), 0, to_size(rows.cols * size_of(rows.type)));
   }
 };
 
-/// Column j of `window` becomes column first + j step of `signal`, or zero outside it.
+/// Column j of `window` becomes column first + j step of `signal`, or zero outside it. The room between the window's
+/// rows is its own.
 PULLBACK_NOINLINE inline void stage(const Matrix& signal, Index first, Index step, const Matrix& window) {
   const Samples samples(signal, first, step, window.cols);
+  // Zeroing a short row's ends takes longer than zeroing all of it along with the others.
+  const bool clears_all = samples.matrix.cols < window.cols && window.col_stride == 1 && window.row_stride <= 128;
+  if (clears_all) Samples::clear({window.data, window.type, 1, (window.rows - 1) * window.row_stride + window.cols});
   copy(samples.matrix, samples.part_of(window));
-  samples.pad(window);
+  if (!clears_all) samples.pad(window);
 }
 
 /// `count` channels of one item of a batch, `step` apart, as [count, L].
@@ -125,16 +139,6 @@ inline Matrix channels_of(View signal, Index item, Index first, Index count, Ind
 inline Matrix reached_part(const Matrix& input, const Conv1dPlan& plan, Index kernel, Index out_length) {
   const Index end = (out_length - 1) * plan.stride + (kernel - 1) * plan.dilation + 1 - plan.left;
   return clipped(input, 0, end);
-}
-
-/// Adds the later `shares` of `count` values, which lie `step` apart, to the first, in order.
-template <Wide W>
-void add_shares(W* first, Index count, Index shares, Index step) {
-  for (Index i = 0; shares > 1 && i < count; i += lanes<W>) {
-    Pack<W> sum = load(first + i, count - i);
-    for (Index share = 1; share < shares; ++share) sum += load(first + share * step + i, count - i);
-    store(first + i, sum, count - i);
-  }
 }
 
 /// out = bias + the convolution of `in`, or its transpose. Only `bias` may be absent, and nothing is empty.

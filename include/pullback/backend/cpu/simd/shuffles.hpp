@@ -70,6 +70,17 @@ Pack<W> swap_neighbours(Pack<W> x) {
   }(std::make_integer_sequence<int, lanes<W>>{});
 }
 
+/// The lanes of the lower or the upper halves of `a` and `b`, by turns.
+template <int Half, Wide W>
+PULLBACK_INLINE Pack<W> interleave(Pack<W> a, Pack<W> b) {
+  return [=]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    constexpr int count = sizeof...(Lane);
+    Pack<W> both;
+    pick_lanes<((Half * count + Lane) / 2 + Lane % 2 * count)...>(both.v, a.v, b.v);
+    return both;
+  }(std::make_integer_sequence<int, lanes<W>>{});
+}
+
 /// The lower or the upper half of the lanes, as doubles.
 template <int Half>
 Pack<double> widen_half(Pack<float> x) {
