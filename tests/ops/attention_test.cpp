@@ -1,4 +1,5 @@
 #include <pullback/ops/attention.hpp>
+#include <pullback/transforms/grad.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::attention {
@@ -56,6 +57,8 @@ TEST_CASE("attention in every mode, with each option") {
   check_attention(n, {{.window = 2, .scale = -0.4}}, pb::Shape{2, 1, 1, 7});
   check_attention(n, {{.softcap = 1.5, .slopes = pb::alibi_slopes(4)}, random_mask({5, 7})}, pb::Shape{5, 7});
   check_attention(n, {{.dropout = 0.3, .dropout_key = rng().draw()}}, pb::Shape{5, 1});
+  check_attention({1, 2, 1, 1, 141, 50, 49}, {{.causal = true}});  // by dot products, and softmax along the keys
+  check_attention({1, 1, 2, 1, 131, 51, 48}, {{}, random_mask({2, 1, 131})});
   check_attention(n, {{.causal = true, .lengths = {2, 0, 3, 4, 1}, .key_lengths = {3, 1, 3, 7, 0}}}, pb::Shape{7});
 }
 
@@ -93,8 +96,11 @@ TEST_CASE("attention that is split among many tasks equals its definition, with 
         {q}, {random_values(keys)}, {random_values(keys)}, {random_values(bias_shape)}};
     const Attend attend{op};
     const auto run = [&, dy = random_values(q.shape())] {
-      return run_in_double(subject_of<false, false, false, true>(attend), arguments,
-                           [&](const pb::Shape&) { return dy; });
+      Outcome outcome =
+          run_in_double(subject_of<false, false, false, true>(attend), arguments, [&](const pb::Shape&) { return dy; });
+      const auto at = std::tuple(q, arguments[1].values, arguments[2].values, arguments[3].values);
+      outcome.push_back(pb::jvp(attend, at, std::tuple(dy, std::get<2>(at), std::get<1>(at), std::get<3>(at))).second);
+      return outcome;
     };
     const Outcome actual = run(), expected = (pb::UseDefinitions(), run());
     for (std::size_t i = 0; i < actual.size(); ++i) CHECK(close(actual[i], expected[i], 1e-12));

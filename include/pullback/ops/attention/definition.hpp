@@ -1,9 +1,9 @@
 // Attention in simpler ops, over whole score matrices.
 #pragma once
 
-#include <numeric>
 #include <pullback/autodiff/primitives.hpp>
 #include <pullback/backend/plans/attention.hpp>
+#include <pullback/ops/creation.hpp>
 
 namespace pullback::detail {
 
@@ -65,11 +65,7 @@ class AttentionDefinition {
     return Positions::from({plan_.batch, 1, plan_.queries, 1}, keys);
   }
 
-  Positions all_keys() const {
-    PoolVector<Index> keys(to_size(plan_.keys));
-    std::iota(keys.begin(), keys.end(), Index{0});
-    return Positions::from({plan_.keys}, keys);
-  }
+  Positions all_keys() const { return arange<std::int64_t, B>(plan_.keys); }
 
   X distances() const { return pullback::abs(cast<W>(key_at(0, false) - all_keys())); }
 

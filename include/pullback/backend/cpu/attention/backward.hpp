@@ -18,13 +18,15 @@ struct Flow {
 /// One head's gradients while they add up, in rows of padded width.
 template <Wide W>
 struct HeadSums {
+  Index keys;  // all of them; or one run, if there is just one panel to pass over it
   W *query, *key, *value;
   W* dots;  // dY . Y for each column
 
   HeadSums(const AttentionPlan& plan, const Extent& extent, const Flow& flow, Room<W>& room)
-      : query(room.take(flow.query ? extent.most_cols * padded<W>(plan.width) : 0)),
-        key(room.take(flow.key ? extent.most_keys * padded<W>(plan.width) : 0)),
-        value(room.take(flow.value ? extent.most_keys * padded<W>(plan.value_width) : 0)),
+      : keys(extent.most_cols <= panel_cols ? tile_keys : extent.most_keys),
+        query(room.take(flow.query ? extent.most_cols * padded<W>(plan.width) : 0)),
+        key(room.take(flow.key ? keys * padded<W>(plan.width) : 0)),
+        value(room.take(flow.value ? keys * padded<W>(plan.value_width) : 0)),
         dots(room.take(round_up(extent.most_cols, block_cols))) {}
 };
 
@@ -62,28 +64,39 @@ class Backward {
   PULLBACK_NOINLINE void run(const Cell& cell, const HeadSums<W>& sums) {
     const Range cols = cell.cols(), keys = cell.keys();
     const Index stride = padded<W>(width_);
-    const auto for_key_sums = [&](const auto& f) {
-      for (const auto& [view, all] : {std::pair{flow_.key, sums.key}, std::pair{flow_.value, sums.value}})
-        if (view) f(view, all + keys.begin * padded<W>(view.size(3)), padded<W>(view.size(3)));
+    const bool goes_by_runs = sums.keys < cell.head.sequence->keys;
+    const auto for_key_sums = [&](Range range, const auto& f) {
+      const Index first = goes_by_runs ? 0 : range.begin;
+      for (const auto& [view, all] : {std::pair{flow_.key, sums.key}, std::pair{flow_.value, sums.value}}) {
+        const Index step = view ? padded<W>(view.size(3)) : 0;
+        if (view) f(Matrix::of(all + first * step, range.size(), view.size(3), step), cell.head.key_rows(view, range));
+      }
     };
-    if (cell.is_first()) for_key_sums([&](View, W* rows, Index step) { std::fill_n(rows, keys.size() * step, 0); });
+    const auto clear = [](const Matrix& rows, const Matrix&) {
+      std::memset(rows.data, 0, to_size(rows.rows * rows.row_stride) * sizeof(W));
+    };
+    const auto write = [](const Matrix& rows, const Matrix& to) { copy(rows, to); };
 
-    for (Index first = cols.begin; first < cols.end; first += panel_cols) {
+    if (cell.is_first() && !goes_by_runs) for_key_sums(keys, clear);
+    // A head without queries still has gradients to write for its keys.
+    for (Index first = cols.begin; first == cols.begin || first < cols.end; first += panel_cols) {
       const Columns panel = cell.head.part(Range{first, first + panel_cols}.within(cols));
       // Sums that no later round needs all use the same memory, which stays in cache.
       W* const query_sums = flow_.query ? sums.query + (cell.parts > 1 ? first * stride : 0) : nullptr;
       if (cell.is_first() && flow_.query) std::fill_n(query_sums, panel.count * stride, 0);
       if (cell.is_first() && flow_.needs_logits_gradient())
         for (Index i = 0; i < panel.blocks(); ++i) find_dots(panel.block(i), sums.dots + first + i * block_cols);
-      if (!panel.keys_seen().within(keys).empty()) sweep(panel, keys, sums, query_sums);
+      const bool sees_keys = panel.count > 0 && !panel.keys_seen().within(keys).empty();
+      for (Index i = 0; sees_keys && i < panel.blocks(); ++i) pack_block(panel.block(i), blocks_[to_size(i)]);
+      for (Index start = keys.begin; start < keys.end; start += sums.keys) {
+        const Range range = Range{start, start + sums.keys}.within(keys);
+        if (goes_by_runs) for_key_sums(range, clear);
+        if (sees_keys) sweep(panel, range, sums, goes_by_runs ? start : 0, query_sums);
+        if (goes_by_runs) for_key_sums(range, write);
+      }
       if (cell.is_last() && flow_.query) panel.write(query_sums, stride, flow_.query);
     }
-
-    if (cell.is_last()) {
-      for_key_sums([&](View view, const W* rows, Index step) {
-        copy(Matrix::of(rows, keys.size(), view.size(3), step), cell.head.key_rows(view, keys));
-      });
-    }
+    if (cell.is_last() && !goes_by_runs) for_key_sums(keys, write);
   }
 
  private:
@@ -111,8 +124,8 @@ class Backward {
     }
   }
 
-  void sweep(const Columns& panel, Range keys, const HeadSums<W>& sums, W* query_sums) {
-    for (Index i = 0; i < panel.blocks(); ++i) pack_block(panel.block(i), blocks_[to_size(i)]);
+  /// The keys' sums start with those of `first_key`.
+  void sweep(const Columns& panel, Range keys, const HeadSums<W>& sums, Index first_key, W* query_sums) {
     const auto pack = [&](Range run) {
       keys_.pack(panel.key_rows(call_.key, run));
       if (flow_.needs_logits_gradient()) values_.pack(panel.key_rows(call_.value, run));
@@ -122,13 +135,13 @@ class Backward {
       const Block& block = blocks_[to_size(tile.block)];
       if (!logits_.compute(tile, keys_, block.queries_t)) return;
       if (flow_.needs_logits_gradient()) {
-        multiply(tile, values_, block.dy_t, value_width_, by_columns_);
+        multiply(tile, values_, block.dy_t, value_width_, logits_.staging, by_columns_);
         differentiate(tile, block.statistics, sums.dots + tile.columns.first);
       } else {
         differentiate(tile, block.statistics, nullptr);
       }
-      if (flow_.value) add_to_keys(tile, logits_.values, block.dy, value_width_, sums.value);
-      if (flow_.key) add_to_keys(tile, by_keys_, block.queries, width_, sums.key);
+      if (flow_.value) add_to_keys(tile, logits_.values, block.dy, value_width_, sums.value, first_key);
+      if (flow_.key) add_to_keys(tile, by_keys_, block.queries, width_, sums.key, first_key);
       if (flow_.query)
         add_weighted(tile, by_columns_, key_rows_, width_, query_sums + tile.block * block_cols * padded<W>(width_));
       if (flow_.bias) add_to_bias(tile);
@@ -181,10 +194,11 @@ class Backward {
   }
 
   /// Adds a tile's weighted sums of its block's `rows` to the sums of its keys.
-  static void add_to_keys(const Tile& tile, const W* weights, const Right<E>& rows, Index width, W* head_sums) {
+  static void add_to_keys(const Tile& tile, const W* weights, const Right<E>& rows, Index width, W* sums,
+                          Index first_key) {
     const Index stride = padded<W>(width);
     multiply(Left<E>::by_keys(weights), rows.from_row(tile.col), tile.columns.count,
-             {head_sums + tile.keys.begin * stride, tile.keys.size(), stride, stride});
+             {sums + (tile.keys.begin - first_key) * stride, tile.keys.size(), stride, stride});
   }
 
   PULLBACK_NOINLINE void add_to_bias(const Tile& tile) const {
@@ -262,16 +276,17 @@ void backward(const Call& call, const Flow& flow) {
   const Crew crew(by_stream ? streams : streams * parts, cycles);
 
   const Index size = Room<W>::template needed_by<HeadSums<W>>(call.plan, extent, flow);
-  const Scratch<W> memory(size * (by_stream ? crew.size() : streams));
-  const auto sums = [&](Index slot) {
-    Room<W> room(memory.data() + slot * size);
+  const PerWorker<W> of_workers(crew, by_stream ? size : 0);
+  const Scratch<W> of_streams(by_stream ? 0 : size * streams);
+  const auto sums = [&](W* memory) {
+    Room<W> room(memory);
     return HeadSums<W>(call.plan, extent, flow, room);
   };
   if (by_stream) {
     const auto run_stream = [&](Backward<E>& kernel, Index stream, int worker) {
       for (Index turn = 0; turn < schedule.turns(); ++turn)
         for (Cell cell = schedule.start(stream, turn); cell.parts > cell.round; ++cell.round)
-          for (cell.part = 0; cell.parts > cell.part; ++cell.part) kernel.run(cell, sums(worker));
+          for (cell.part = 0; cell.parts > cell.part; ++cell.part) kernel.run(cell, sums(of_workers[worker]));
     };
     return run_tasks<Backward<E>, W>(crew, run_stream, call, flow);
   }
@@ -280,7 +295,8 @@ void backward(const Call& call, const Flow& flow) {
       const auto run_cell = [&](Backward<E>& kernel, Index task, int) {
         Cell cell = schedule.start(task / parts, turn);
         cell.round = round, cell.part = task % parts;
-        if (cell.parts > cell.round && cell.parts > cell.part) kernel.run(cell, sums(task / parts));
+        if (cell.parts > cell.round && cell.parts > cell.part)
+          kernel.run(cell, sums(of_streams.data() + task / parts * size));
       };
       run_tasks<Backward<E>, W>(crew, run_cell, call, flow);
     }

@@ -148,32 +148,47 @@ void multiply(const Left<E>& a, const Right<E>& b, Index depth, const Target<Sum
 /// The keys' rows are dense, and `column` has room for one.
 template <Unit E>
 PULLBACK_NOINLINE void multiply_by_dots(const Tile& tile, const Left<E>& keys, const Right<E>& queries, Index depth,
-                                        Sum<E>* column, Sum<E>* to) {
+                                        Sum<E>* column, Sum<E>* to, bool adds) {
   using W = Sum<E>;
-  const Index rows = tile.keys.size(), length = units<E>(depth);
+  const Index rows = tile.keys.size(), length = units<E>(depth), whole = length / lanes<W> * lanes<W>;
   const Left<E> first = keys.from_row(tile.row);
-  for (Index row = 0; row < rows; ++row) store(to + row * pitch, Pack<W>(0));
   for (Index col = 0; col < tile.columns.count; ++col) {
     for (Index j = 0; j < length; ++j)
       std::memcpy(column + j, queries.data + j * queries.step + tile.col + col, sizeof(W));
-    for (Index row = 0; row < rows; ++row) {
-      const auto* key = reinterpret_cast<const W*>(first.from_row(row).data);
-      Pack<W> sum = 0;
-      for (Index j = 0; j < length; j += lanes<W>) {
-        if constexpr (Wide<E>) sum = fma(load(key + j, length - j), load(column + j, length - j), sum);
-        else sum = dot_pairs(load(key + j, length - j), load(column + j, length - j), sum);
+    const Pack<W> tail = load(column + whole, length - whole);
+    const Mask<W> is_this = Pack<W>::ramp(0) == col;
+    const bool keeps = adds || col > 0;
+    // Two keys at a time share the loads of the column, and the loop's own cost.
+    for (Index row = 0; row < rows; row += 2) {
+      const Index next = std::min(row + 1, rows - 1);
+      const auto* const a = reinterpret_cast<const W*>(first.from_row(row).data);
+      const auto* const b = reinterpret_cast<const W*>(first.from_row(next).data);
+      Pack<W> sum_a = 0, sum_b = 0;
+      for (Index j = 0; j < whole; j += lanes<W>) {
+        const Pack<W> query = load(column + j);
+        sum_a = multiply_add<E>(load(a + j), query, sum_a), sum_b = multiply_add<E>(load(b + j), query, sum_b);
       }
-      to[row * pitch + col] = sum_of_lanes(sum);
+      if (whole < length) {
+        sum_a = multiply_add<E>(load(a + whole, length - whole), tail, sum_a);
+        sum_b = multiply_add<E>(load(b + whole, length - whole), tail, sum_b);
+      }
+      const Pack<W> before_a = keeps ? load(to + row * pitch) : 0, before_b = keeps ? load(to + next * pitch) : 0;
+      store(to + row * pitch, before_a + select(is_this, sum_of_lanes(sum_a), 0));
+      store(to + next * pitch, before_b + select(is_this, sum_of_lanes(sum_b), 0));
     }
   }
 }
 
-/// The product of a tile's rows of `keys` and its columns of `queries`, in whole packs.
+/// The product of a tile's rows of `keys` and its columns of `queries`, in whole packs. `spare` has room for a key.
 template <Unit E>
-void multiply(const Tile& tile, const Left<E>& keys, const Right<E>& queries, Index depth, Sum<E>* to,
+void multiply(const Tile& tile, const Left<E>& keys, const Right<E>& queries, Index depth, Sum<E>* spare, Sum<E>* to,
               bool adds = false) {
+  // Adding up a dot product's lanes takes as long as about 12 steps of the micro-kernel.
+  const Index cols = tile.columns.count;
+  if (cols <= lanes<Sum<E>> / 4 && 12 * cols <= units<E>(depth) && keys.step_bytes == sizeof(E))
+    return multiply_by_dots(tile, keys, queries, depth, spare, to, adds);
   multiply(keys.from_row(tile.row), queries.from_col(tile.col), depth,
-           {to, tile.keys.size(), padded<Sum<E>>(tile.columns.count), pitch, adds});
+           {to, tile.keys.size(), padded<Sum<E>>(cols), pitch, adds});
 }
 
 /// Adds a tile's weighted sums of the keys' `rows` to the sums of its block's columns.

@@ -99,7 +99,8 @@ class Forward {
     };
     for_each_tile(panel, keys, pack, [&](const Tile& tile) {
       if (!logits_.compute(tile, keys_, queries_[to_size(tile.block)])) return;
-      exponentiate(tile, running[tile.block]);
+      if (tile.columns.count <= lanes<W> / 8 && logits_.kept == nullptr) exponentiate_few(tile, running[tile.block]);
+      else exponentiate(tile, running[tile.block]);
       add_weighted(tile, logits_.values, values_, call_.plan.value_width, running[tile.block].sums);
     });
   }
@@ -130,6 +131,29 @@ class Forward {
     }
   }
 
+  /// As `exponentiate`, for columns so few that registers had better run along the keys.
+  PULLBACK_NOINLINE PULLBACK_FLATTEN void exponentiate_few(const Tile& tile, const Running<W>& running) const {
+    const Index keys = tile.keys.size(), cols = tile.columns.count;
+    const Pack<W> factor = logits_.factor;
+    W *const x = logits_.values, *const line = logits_.spare;
+    for (Index col = 0; col < cols; ++col) {
+      store(line + keys, Pack<W>(-infinity<W>));
+      for (Index key = 0; key < keys; ++key) line[key] = x[key * pitch + col];
+      Pack<W> greatest = -infinity<W>, sum = 0;
+      for (Index key = 0; key < keys; key += lanes<W>) greatest = max(greatest, load(line + key));
+      const Pack<W> candidate = scaled<W>(max_of_lanes(greatest), factor);
+      running.raise(tile.col, tile.col + cols, select(Pack<W>::ramp(0) == col, candidate, -infinity<W>));
+      const Pack<W> shift = shift_for<W>(running.row_max[tile.col + col]);
+      for (Index key = 0; key < keys; key += lanes<W>) {
+        const Pack<W> weight = power_of<E>(load(line + key), factor, shift);
+        sum = add_as_rounded<E>(sum, weight, 0);
+        store_in_row<E>(line, key, weight);
+      }
+      running.row_sum[tile.col + col] += sum_of_lanes(sum);
+      for (Index i = 0; i < units<E>(keys); ++i) std::memcpy(x + i * unit_depth<E> * pitch + col, line + i, sizeof(W));
+    }
+  }
+
   const Call& call_;
   Logits<W> logits_;
   LeftBuffer<E> keys_;
@@ -153,7 +177,7 @@ void forward_in_pieces(const Call& call, const Extent& extent, Index pieces) {
     const Columns block = blocks[task / pieces];
     if (block.count == 0) return;
     const Running<W> part = running(task);
-    kernel.sweep(block, block.keys_seen().widened(tile_keys).piece(task % pieces, pieces, tile_keys), &part);
+    kernel.sweep(block, block.piece_of_keys(task % pieces, pieces), &part);
   };
   run_tasks<Forward<E>, W>(Crew(blocks.count() * pieces, extent.cycles), sweep, call);
   Crew(blocks.count(), extent.cycles / extent.reach * pieces).run([&](Index i, int) {
@@ -166,11 +190,9 @@ void forward_in_pieces(const Call& call, const Extent& extent, Index pieces) {
 
 template <Unit E>
 void forward(const Call& call) {
-  constexpr Index enough_tasks = 32, least_keys = 512;
   const Extent extent(call.plan);
   if (extent.blocks == 0) return;
-  if (const Index pieces = std::min(enough_tasks / extent.blocks, extent.reach / least_keys); pieces > 1)
-    return forward_in_pieces<E>(call, extent, pieces);
+  if (const Index pieces = extent.key_pieces(); pieces > 1) return forward_in_pieces<E>(call, extent, pieces);
   const Panels panels(call.plan, extent);
   const auto run = [&](Forward<E>& kernel, Index task, int) {
     if (const Columns panel = panels[task]; panel.count > 0) kernel.run(panel);

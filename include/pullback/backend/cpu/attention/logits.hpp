@@ -105,11 +105,7 @@ class Logits {
   template <Unit E>
   bool compute(const Tile& tile, const Left<E>& keys, const Right<E>& queries) const {
     if (call_.mask && !read_mask(tile)) return false;
-    // Adding up a dot product's lanes takes as long as about 12 steps of the micro-kernel.
-    const Index width = call_.plan.width, cols = tile.columns.count;
-    if (cols <= lanes<W> / 4 && 12 * cols <= units<E>(width) && keys.step_bytes == sizeof(E))
-      multiply_by_dots(tile, keys, queries, width, staging, values);
-    else multiply(tile, keys, queries, width, values);
+    multiply(tile, keys, queries, call_.plan.width, staging, values);
     apply_options(tile);
     return true;
   }

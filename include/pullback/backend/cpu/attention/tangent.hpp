@@ -4,6 +4,7 @@
 #pragma once
 
 #include <pullback/backend/cpu/attention/logits.hpp>
+#include <pullback/backend/cpu/shares.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA::attention {
 
@@ -33,7 +34,11 @@ class Tangent {
         value_moves_(tile_keys, call.plan.value_width, room),
         blocks_(panel_of<Block>(room, call.plan)) {}
 
-  PULLBACK_NOINLINE void run(const Columns& panel) {
+  /// The sums of a panel's i-th block, in rows of padded width.
+  const W* sums(Index i) const { return blocks_[to_size(i)].sums; }
+
+  /// Gives each block of the panel these keys' share of its tangent.
+  PULLBACK_NOINLINE void sweep(const Columns& panel, Range keys) {
     const Index width = call_.plan.width, value_width = call_.plan.value_width;
     for (Index i = 0; i < panel.blocks(); ++i) start(panel.block(i), blocks_[to_size(i)]);
     const auto pack = [&](Range run) {
@@ -42,11 +47,12 @@ class Tangent {
       if (along_.moves_logits()) values_.refer_or_pack(panel.key_rows(call_.value, run), panel.count);
       if (along_.value) value_moves_.refer_or_pack(panel.key_rows(along_.value, run), panel.count);
     };
-    for_each_tile(panel, panel.all_keys(), pack, [&](const Tile& tile) {
+    for_each_tile(panel, keys, pack, [&](const Tile& tile) {
       const Block& block = blocks_[to_size(tile.block)];
       if (!logits_.compute(tile, keys_, block.queries)) return;
-      if (along_.query) multiply(tile, keys_, block.query_moves, width, moves_);
-      if (along_.key) multiply(tile, key_moves_, block.queries, width, moves_, static_cast<bool>(along_.query));
+      if (along_.query) multiply(tile, keys_, block.query_moves, width, logits_.staging, moves_);
+      if (along_.key)
+        multiply(tile, key_moves_, block.queries, width, logits_.staging, moves_, static_cast<bool>(along_.query));
       weigh(tile, block);
       if (along_.moves_logits()) add_weighted(tile, moves_, values_, value_width, block.sums);
       if (along_.value) add_weighted(tile, logits_.values, value_moves_, value_width, block.sums);
@@ -114,7 +120,6 @@ class Tangent {
       W* const row = block.sums + col * stride;
       for (Index j = 0; j < width; j += lanes<W>) store(row + j, load(row + j) - mean * load(from + j, width - j));
     }
-    columns.write(block.sums, stride, along_.output);
   }
 
   const Call& call_;
@@ -127,14 +132,30 @@ class Tangent {
   std::array<Block, panel_blocks> blocks_;
 };
 
+/// With few queries against many keys, each task takes a piece of one block's keys, and their shares are then added.
 template <Unit E>
 void tangent(const Call& call, const Direction& along) {
+  using W = Sum<E>;
   const Extent extent(call.plan);
-  const Panels panels(call.plan, extent);
+  if (extent.blocks == 0) return;
+  const Index pieces = std::max<Index>(extent.key_pieces(), 1), stride = padded<W>(call.plan.value_width);
+  const Panels panels = pieces > 1 ? Panels(call.plan, extent, 1) : Panels(call.plan, extent);
+  const Index size = pieces > 1 ? std::min(extent.most_cols, block_cols) * stride : 0;
+  const Scratch<W> shares(panels.count() * pieces * size);
   const auto run = [&](Tangent<E>& kernel, Index task, int) {
-    if (const Columns panel = panels[task]; panel.count > 0) kernel.run(panel);
+    const Columns panel = panels[task / pieces];
+    if (panel.count == 0) return;
+    kernel.sweep(panel, panel.piece_of_keys(task % pieces, pieces));
+    if (pieces > 1) std::copy_n(kernel.sums(0), panel.count * stride, shares.data() + task * size);
+    else
+      for (Index i = 0; i < panel.blocks(); ++i) panel.block(i).write(kernel.sums(i), stride, along.output);
   };
-  run_tasks<Tangent<E>, Sum<E>>(Crew(panels.count(), extent.cycles * 5 / 2), run, call, along);
+  run_tasks<Tangent<E>, W>(Crew(panels.count() * pieces, extent.cycles * 5 / 2), run, call, along);
+  for (Index i = 0; pieces > 1 && i < panels.count(); ++i) {
+    W* const total = shares.data() + i * pieces * size;
+    add_shares(total, panels[i].count * stride, pieces, size);
+    panels[i].write(total, stride, along.output);
+  }
 }
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA::attention

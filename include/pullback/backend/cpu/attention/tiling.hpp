@@ -56,6 +56,11 @@ struct Columns {
   Columns block(Index i) const { return part({i * block_cols, (i + 1) * block_cols}); }
   Index blocks() const { return ceil_div(count, block_cols); }
 
+  /// The `i`-th of `pieces` of the keys that some column sees, cut between runs of keys.
+  Range piece_of_keys(Index i, Index pieces) const {
+    return keys_seen().widened(tile_keys).piece(i, pieces, tile_keys);
+  }
+
   Range all_keys() const { return {0, sequence->keys}; }
 
   /// The keys that some column sees, in whole pairs. There is at least one column.
@@ -182,6 +187,12 @@ struct Extent {
       // Two multiply-adds of 16 lanes a cycle. A column's packing costs as much as 32 keys, and softmax 16 of width.
       cycles += ceil_div(cols, 16) * (seen + 32) * (plan.width + plan.value_width + 16) / 2 * plan.kv_heads;
     }
+  }
+
+  /// Into how many pieces to cut each block's keys, where the blocks are too few to be shared out. There are some.
+  Index key_pieces() const {
+    constexpr Index enough_tasks = 32, least_keys = 512;
+    return std::min(enough_tasks / blocks, reach / least_keys);
   }
 };
 
