@@ -4,6 +4,7 @@
 #include <pullback/nn/swiglu.hpp>
 #include <pullback/nn/weight_average.hpp>
 #include <pullback/transforms/checkpoint.hpp>
+#include <tests/support/bare_backend.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::simple_layers {
@@ -32,6 +33,37 @@ TEST_CASE("pooling agrees with PyTorch, and in every mode") {
     c.check(pool, c.input("x"));
     if (!c.has("dilation") && checked++ < 4) check_op(pool, input({2, 9}));
   }
+}
+
+TEST_CASE("the pooling kernel agrees with pooling by primitives, in every layout and across blocks") {
+  using Plain = pb::Tensor<double, Bare>;
+  for (int i = 0; i < 90; ++i) {
+    const pb::Index lines = between(1, 70), length = i % 5 == 0 ? between(1, 4) : between(50, 700);
+    const pb::Index kernel = between(1, std::min<pb::Index>(length + 1, i % 7 == 0 ? 300 : 6)), stride = between(1, 7);
+    const pb::Index dilation = between(1, kernel <= 2 || length >= 3 * kernel ? 2 : 1), count = between(1, 2 * length);
+    const pb::Index padding = length < 5 ? kernel / 2 : between(kernel > length ? 1 : 0, kernel / 2);
+    const bool ceil_mode = between(0, 1) == 1;
+    INFO(i, ": ", lines, " lines of ", length, ", kernel ", kernel, ", stride ", stride, ", padding ", padding);
+    const auto pool = [&]<class X>(const X& x) {
+      if (i % 3 == 0) return pb::max_pool1d(x, {kernel, stride, padding, dilation, ceil_mode});
+      if (i % 3 == 1) return pb::avg_pool1d(x, {kernel, stride, padding, ceil_mode, i % 4 < 2});
+      return pb::adaptive_avg_pool1d(x, count);
+    };
+    const auto x = i % 2 == 0 ? random_values({2, lines, length}) : pb::transpose(random_values({2, length, lines}));
+    const auto dy = random_values(pool(x).shape());
+    const auto results = [&]<class X>(X /*kind*/) {
+      const X input(pb::Unchecked{}, x);
+      pb::Tape tape;
+      tape.watch(input);
+      const X y = pool(input), dx = tape.backward(y, X(pb::Unchecked{}, dy))[input];
+      return std::pair(pb::Tensor<double>(pb::Unchecked{}, y), pb::Tensor<double>(pb::Unchecked{}, dx));
+    };
+    const auto [y, dx] = results(pb::Tensor<double>());
+    const auto [expected_y, expected_dx] = results(Plain());
+    CHECK(near(y, values_of(expected_y), 1e-12));
+    CHECK(near(dx, values_of(expected_dx), 1e-12));
+  }
+  check_op([](const auto& x) { return pb::max_pool1d(x, {.kernel = 3, .stride = 2, .padding = 1}); }, input({3, 9}));
 }
 
 TEST_CASE("max pooling gives a tie's gradient to the first, and passes NaN on") {

@@ -10,6 +10,7 @@
 #include <pullback/backend/cpu/edge_attention.hpp>
 #include <pullback/backend/cpu/experts.hpp>
 #include <pullback/backend/cpu/norm.hpp>
+#include <pullback/backend/cpu/pooling.hpp>
 #include <pullback/backend/cpu/rope.hpp>
 #include <pullback/backend/cpu/softmax.hpp>
 #endif

@@ -8,6 +8,7 @@
 #include <pullback/backend/plans/edge_attention.hpp>
 #include <pullback/backend/plans/experts.hpp>
 #include <pullback/backend/plans/norm.hpp>
+#include <pullback/backend/plans/pooling.hpp>
 #include <pullback/backend/plans/rope.hpp>
 #include <pullback/backend/plans/softmax.hpp>
 #include <pullback/backend/plans/update.hpp>
@@ -88,7 +89,7 @@ struct PlanList {
 
 using PrebuiltPlans =
     PlanList<AttentionPlan, CombinePlan, Conv1dPlan, CrossEntropyPlan, EdgeAttentionPlan, ExpertProjectionPlan,
-             NormPlan<false>, NormPlan<true>, RopePlan, SoftmaxPlan, SwiGluExpertsPlan>;
+             NormPlan<false>, NormPlan<true>, PoolingPlan, RopePlan, SoftmaxPlan, SwiGluExpertsPlan>;
 
 /// The members of Fused<Plan, Cpu>. `P` puts off naming a pass that the plan may not have.
 template <class Plan>
