@@ -15,6 +15,7 @@ TEST_CASE("rope agrees with PyTorch") {
 TEST_CASE("rope in every mode") {
   check_op(rotating({}), input({2, 3, 5, 6}));
   check_op(rotating({.offset = 9, .interleaved = true}), input({3, 7, 34}));
+  check_op(rotating({.offset = 5}), input({2, 3, 1, 6}));
   check_op(rotating({}), input({0, 4}));
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <numbers>
-#include <numeric>
 #include <pullback/autodiff/primitives.hpp>
 #include <pullback/backend/plans/rope.hpp>
+#include <pullback/ops/creation.hpp>
 
 namespace pullback {
 
@@ -65,14 +65,17 @@ struct Rotation {
       rates[rope.interleaved ? 2 * pair : pair] = -rate;
       rates[rope.interleaved ? 2 * pair + 1 : pair + width / 2] = rate;
     }
-    const auto row = Tensor<double, B>::from({width}, std::span(rates.data(), to_size(width)));
+    const Index filled = HasFused<RopePlan, B> && !rope.interleaved ? width / 2 : width;
+    const auto row = Tensor<double, B>::from({filled}, std::span(rates.data(), to_size(filled)));
     const AnyTensor column = positions.aliased({{positions.size(), 1}, {positions.strides()[0], 0}});
     const auto angles =
         elementwise<Tensor<W, B>, double>(name, dtype_of<W>, AngleAt{static_cast<double>(rope.offset)}, column, row);
-    Rotation rotation{
-        {rope.interleaved, false}, Tensor<W, B>::empty(angles.shape()), Tensor<W, B>::empty(angles.shape())};
+    const Shape shape{positions.size(), width};
+    Rotation rotation{{rope.interleaved, false}, Tensor<W, B>::empty(shape), Tensor<W, B>::empty(shape)};
+    const Layout part{angles.shape(), {width, 1}};
+    const auto part_of = [&](const AnyTensor& table) { return View{table.view().data, dtype_of<W>, &part}; };
     BackendTraits<B>::template elementwise<W>(CosAndSin{}, std::array{angles.view()},
-                                              std::array{rotation.cosines.view(), rotation.sines.view()});
+                                              std::array{part_of(rotation.cosines), part_of(rotation.sines)});
     return rotation;
   }
 
@@ -122,8 +125,7 @@ X rope(const X& x, const I& positions, const Rope& options = {}) {
 template <RealOperand X>
 X rope(const X& x, const Rope& options = {}) {
   detail::check_rope(x.shape(), options);
-  const Index length = x.shape()[-2];
-  return rope(x, TensorLike<std::int64_t, X>::from({length}, std::views::iota(Index{0}, length)), options);
+  return rope(x, arange<std::int64_t, typename X::BackendType>(x.shape()[-2]), options);
 }
 
 }  // namespace pullback

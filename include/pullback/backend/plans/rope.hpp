@@ -4,7 +4,8 @@
 
 namespace pullback {
 
-/// y = x cos + partner(x) sin, for x [...,L,D]. The tables are row-major W [L,D].
+/// y = x cos + partner(x) sin, for x [...,L,D]. The tables are row-major W [L,D]. Unless pairs are
+/// interleaved, only the first half of each row is filled: the second has the same cosines, and opposite sines.
 struct RopePlan {
   using Forward = void(const RopePlan&, View x, View cosines, View sines, View y);
 
