@@ -16,7 +16,7 @@ function(pullback_optimise target build)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON INTERPROCEDURAL_OPTIMIZATION OFF)
 endfunction()
 
-add_library(pullback_compiled STATIC ${PROJECT_SOURCE_DIR}/src/choose.cpp)
+add_library(pullback_compiled STATIC ${PROJECT_SOURCE_DIR}/src/choose.cpp ${PROJECT_SOURCE_DIR}/src/instances.cpp)
 add_library(pullback::compiled ALIAS pullback_compiled)
 target_link_libraries(pullback_compiled PUBLIC pullback::pullback)
 target_compile_definitions(pullback_compiled PUBLIC PULLBACK_COMPILED)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backend/cpu/prebuilt.hpp>
+#include <pullback/built_in_maps.hpp>
 #include <pullback/pullback.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
@@ -11,11 +12,10 @@ void install_loops() {
   (PrebuiltLoop<W, Functors, Inputs, Outputs>::set(functor_loop<W, Functors, Inputs, Outputs>), ...);
 }
 
-/// Functors that `map` differentiates.
-template <Wide W, std::size_t Inputs, class... Functors>
-void install_maps() {
-  install_loops<W, Inputs, 1, Functors...>();
-  install_loops<W, 1 + Inputs, Inputs, detail::Slopes<Functors>...>();
+template <Wide W, std::size_t Inputs, class Functor>
+void install_map() {
+  install_loops<W, Inputs, 1, Functor>();
+  install_loops<W, 1 + Inputs, Inputs, detail::Slopes<Functor>>();
 }
 
 /// An optimizer's rule.
@@ -39,14 +39,9 @@ void install_functors() {
     install_loops<W, 3, 1, Clamp>();
     if constexpr (std::same_as<W, std::int32_t>) install_loops<W, 1, 1, Quotient>();
   } else {
-    install_maps<W, 1, Sqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh,
-                 Tanh, Asinh, Acosh, Atanh, Erf, Erfc, Floor, Ceil, Trunc, Round, detail::Square, Rsqrt, Sigmoid, Abs,
-                 Sign, Power>();
-    install_maps<W, 1, Relu, Silu, Softplus, LeakyRelu, Elu, Selu, Gelu, GeluTanh, Mish, Softsign, Hardtanh,
-                 Hardsigmoid, Hardswish, Deviation, ClampFinite<W>>();
-    install_maps<W, 2, Times, Over, Extreme<true>, Extreme<false>, Atan2, Pow, SwiGlu, ExpOfDifference,
-                 SquaredDifference, RelativeOdds, SquaredError, AbsoluteError, HuberError<W>, KlTerm>();
-    install_maps<W, 3, Clamp, BinaryCrossEntropy>();
+#define PULLBACK_INSTALL_MAP(arguments, Functor) install_map<W, arguments, detail::Functor>();
+    PULLBACK_BUILT_IN_MAPS(PULLBACK_INSTALL_MAP, W)
+#undef PULLBACK_INSTALL_MAP
     install_loops<W, 1, 1, ScaleAndShift<W>, Stretch<W>, SizeIs<true>, SizeIs<false>>();
     install_loops<W, 2, 1, Plus, Minus, BoxMuller<W>, KeepOrDrop<W>, AngleAt, MoveTowards<W>, MuonRule::Heading<W>,
                   MuonRule::Blend<W>>();

@@ -62,3 +62,7 @@
 #include <pullback/transforms/gradcheck.hpp>
 #include <pullback/transforms/jacobian.hpp>
 #include <pullback/transforms/profile.hpp>
+
+#ifdef PULLBACK_COMPILED
+#include <pullback/instances.hpp>
+#endif

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstring>
-#include <memory>
 #include <pullback/core/error.hpp>
 #include <pullback/core/heap.hpp>
 #include <pullback/core/process_lock.hpp>
@@ -57,11 +56,14 @@ class SmallBlocks {
   /// Starts caching on first use. The cache itself has no destructor, as tensors with static storage outlive it.
   PULLBACK_NOINLINE bool open() {
     if (opened_ || sanitizer::is_on()) return false;
-    const auto close = [](SmallBlocks* blocks) {
-      blocks->release();
-      blocks->room_ = 0;
+    struct Closer {
+      SmallBlocks* blocks;
+      ~Closer() {
+        blocks->release();
+        blocks->room_ = 0;
+      }
     };
-    static thread_local const std::unique_ptr<SmallBlocks, decltype(close)> at_thread_exit(this, close);
+    static thread_local const Closer at_thread_exit{this};
     opened_ = true;
     room_ = capacity;
     return true;
@@ -84,7 +86,7 @@ inline bool passes_inspection(void* memory, std::size_t bytes) {
   return accepts == nullptr || accepts(memory, bytes);
 }
 
-inline std::size_t bytes_of(std::size_t count, std::size_t size) {
+PULLBACK_NOINLINE inline std::size_t bytes_of(std::size_t count, std::size_t size) {
   std::size_t bytes = 0;
   if (__builtin_mul_overflow(count, size, &bytes)) fail("memory", "cannot allocate ", count, " times ", size, " bytes");
   return bytes;
@@ -127,10 +129,7 @@ struct PoolAllocator {
   PoolAllocator(const PoolAllocator<Other>& /*stateless*/) {}
 
   // NOLINTBEGIN(bugprone-sizeof-expression): T may be a pointer
-  T* allocate(std::size_t count) {
-    // A size that would wrap around becomes one that the pool refuses.
-    return static_cast<T*>(detail::pool_allocate(count > SIZE_MAX / sizeof(T) ? SIZE_MAX : count * sizeof(T)));
-  }
+  T* allocate(std::size_t count) { return static_cast<T*>(detail::pool_allocate(detail::bytes_of(count, sizeof(T)))); }
   void deallocate(T* memory, std::size_t count) { detail::pool_free(static_cast<void*>(memory), count * sizeof(T)); }
   // NOLINTEND(bugprone-sizeof-expression)
 

@@ -139,13 +139,6 @@ struct Map {
     const Shape shape = broadcast_layout(name, {&x...}).shape;
     return expand(rules->on_tensors(f.data(), {&x...}, 0, {}), shape);
   }
-
-  template <class... Xs>
-  PULLBACK_NOINLINE X operator()(const Xs&... x) const {
-    if (using_definitions && !rules->is_base_rule) [[unlikely]]
-      return retype(output_by_definition<X>(*this, x...), promoted_type(x...));
-    return record(*this, x...);
-  }
 };
 
 template <class X, std::size_t Room, std::size_t... I>
@@ -215,6 +208,13 @@ struct MapResult<X, Room, std::index_sequence<I...>> {
   }
 };
 
+template <class X, std::size_t Room, std::size_t N, class... Xs>
+PULLBACK_NOINLINE X run_map(const Map<X, Room, N>& op, const Xs&... x) {
+  if (using_definitions && !op.rules->is_base_rule) [[unlikely]]
+    return retype(output_by_definition<X>(op, x...), promoted_type(x...));
+  return record(op, x...);
+}
+
 template <class X, std::size_t N, class F>
 auto map_op(const F& f) {
   static_assert(std::is_trivially_copyable_v<F> && alignof(F) <= Arena::alignment, "a functor captures only numbers");
@@ -247,7 +247,7 @@ Promoted<Xs...> map(const F& f, const Xs&... inputs) {
   if constexpr (!detail::compiles_for<F, TraitsOf<X>>) {
     return {Unchecked{}, detail::map_unfused(f, detail::lift<X>(inputs)...)};
   } else if constexpr (RealOperand<X>) {
-    return {Unchecked{}, detail::map_op<X, sizeof...(Xs)>(f)(detail::lift<X>(inputs)...)};
+    return {Unchecked{}, detail::run_map(detail::map_op<X, sizeof...(Xs)>(f), detail::lift<X>(inputs)...)};
   } else {
     constexpr DType type = dtype_of<typename X::WorkType>;
     return detail::elementwise<Promoted<Xs...>>(detail::name_of_functor<F>(), type, f, detail::lift<X>(inputs)...);
