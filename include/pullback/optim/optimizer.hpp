@@ -34,7 +34,7 @@ class Optimizer {
 
   Optimizer(const Optimizer&) = delete;
   Optimizer& operator=(const Optimizer&) = delete;
-  virtual ~Optimizer() = default;
+  virtual ~Optimizer();
 
   /// Updates every parameter, or throws and changes nothing. Returns the gradients' norm before clipping.
   /// `loss_scale` is a factor in the gradients that is to be taken out. A GPU's step waits for nothing: there, a
@@ -98,35 +98,11 @@ class Optimizer {
     AnyTensor factor{};  // the verdict's, if the step is queued
   };
 
-  Optimizer(std::string_view name, OptimizerOptions options)
-      : options_(std::move(options)), clock_(name, std::move(options_.schedule)) {
-    detail::require_limit(name, "clip_norm", options_.clip_norm);
-    detail::require_limit(name, "clip_value", options_.clip_value);
-  }
+  Optimizer(std::string_view name, OptimizerOptions options);
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  [[gnu::cold]] void add_slots(const NamedTensors& parameters, double lr, std::span<const detail::Moment> moments) {
-    const std::string_view name = clock_.name;
-    detail::require_nonnegative(name, "lr", lr);
-    const std::size_t before = slots_.size();
-    try {
-      for (const NamedTensor& parameter : parameters) {
-        detail::require_real_on<B>(name, parameter);
-        Slot slot{parameter};
-        detail::require_apart(name, slot, slots_);
-        slot.group = group_count();
-        slot.decays = !options_.decay_only || options_.decay_only(parameter);
-        slot.updates = detail::StepCount<B>::zeros({});
-        detail::add_state<B>(name, slot, moments);
-        slots_.push_back(std::move(slot));
-      }
-      clock_.rates.push_back(Tensor<double>::full({}, lr));
-    } catch (...) {
-      while (slots_.size() > before) slots_.pop_back();
-      throw;
-    }
-  }
+  [[gnu::cold]] void add_slots(const NamedTensors& parameters, double lr, std::span<const detail::Moment> moments);
 
   /// Runs the update pass. It may throw only before it writes.
   virtual void update(const Batch& batch, const Terms& terms) = 0;
@@ -154,14 +130,7 @@ class Optimizer {
     return batch;
   }
 
-  std::optional<Norm> run(const Gradients& gradients, double loss_scale, bool must_be_finite) {
-    if (!(loss_scale > 0) || std::isinf(loss_scale))
-      fail(clock_.name, "the loss scale must be finite and positive, but is ", loss_scale);
-    if (slots_.empty()) fail(clock_.name, "there are no parameters; does any tensor of the model require a gradient?");
-    const NoGrad never_recorded;
-    if constexpr (detail::QueuesSteps<B>) return queue(gradients, loss_scale, must_be_finite);
-    else return run_now(gradients, loss_scale, must_be_finite);
-  }
+  std::optional<Norm> run(const Gradients& gradients, double loss_scale, bool must_be_finite);
 
   std::optional<double> run_now(const Gradients& gradients, double loss_scale, bool must_be_finite) {
     const Index taken = steps();
@@ -184,7 +153,9 @@ class Optimizer {
     return verdict.norm;
   }
 
-  std::optional<Awaited<B>> queue(const Gradients& gradients, double loss_scale, bool must_be_finite) {
+  std::optional<Awaited<B>> queue(const Gradients& gradients, double loss_scale, bool must_be_finite)
+    requires detail::QueuesSteps<B>
+  {
     using Device = Fused<StepPlan, B>;
     const Batch batch = gather(gradients);
     PoolVector<StepGradient> parts;
@@ -225,7 +196,53 @@ class Optimizer {
 
   OptimizerOptions options_;  // less the schedule, which the clock has
   detail::StepClock<B> clock_;
-  std::vector<Slot> slots_;
+  PoolVector<Slot> slots_;
 };
+
+// These stand outside the class, so that users of pullback::compiled do not instantiate them.
+
+template <class B>
+Optimizer<B>::Optimizer(std::string_view name, OptimizerOptions options)
+    : options_(std::move(options)), clock_(name, std::move(options_.schedule)) {
+  detail::require_limit(name, "clip_norm", options_.clip_norm);
+  detail::require_limit(name, "clip_value", options_.clip_value);
+}
+
+template <class B>
+PULLBACK_NOINLINE Optimizer<B>::~Optimizer() = default;
+
+template <class B>
+void Optimizer<B>::add_slots(const NamedTensors& parameters, double lr, std::span<const detail::Moment> moments) {
+  const std::string_view name = clock_.name;
+  detail::require_nonnegative(name, "lr", lr);
+  const std::size_t before = slots_.size();
+  try {
+    for (const NamedTensor& parameter : parameters) {
+      detail::require_real_on<B>(name, parameter);
+      Slot slot{parameter};
+      detail::require_apart(name, slot, slots_);
+      slot.group = group_count();
+      slot.decays = !options_.decay_only || options_.decay_only(parameter);
+      slot.updates = detail::StepCount<B>::zeros({});
+      detail::add_state<B>(name, slot, moments);
+      slots_.push_back(std::move(slot));
+    }
+    clock_.rates.push_back(Tensor<double>::full({}, lr));
+  } catch (...) {
+    while (slots_.size() > before) slots_.pop_back();
+    throw;
+  }
+}
+
+template <class B>
+std::optional<typename Optimizer<B>::Norm> Optimizer<B>::run(const Gradients& gradients, double loss_scale,
+                                                             bool must_be_finite) {
+  if (!(loss_scale > 0) || std::isinf(loss_scale))
+    fail(clock_.name, "the loss scale must be finite and positive, but is ", loss_scale);
+  if (slots_.empty()) fail(clock_.name, "there are no parameters; does any tensor of the model require a gradient?");
+  const NoGrad never_recorded;
+  if constexpr (detail::QueuesSteps<B>) return queue(gradients, loss_scale, must_be_finite);
+  else return run_now(gradients, loss_scale, must_be_finite);
+}
 
 }  // namespace pullback

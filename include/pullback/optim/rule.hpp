@@ -93,10 +93,7 @@ class RuleOptimizer : public Optimizer<B> {
  public:
   using Options = typename Rule::Options;
 
-  RuleOptimizer(const NamedTensors& parameters, const Options& options, OptimizerOptions shared)
-      : Optimizer<B>(Rule::name, std::move(shared)) {
-    add_group(parameters, options);
-  }
+  RuleOptimizer(const NamedTensors& parameters, const Options& options, OptimizerOptions shared);
 
   /// Takes on more parameters, with options of their own.
   void add_group(const NamedTensors& parameters, const Options& options) {
@@ -104,6 +101,7 @@ class RuleOptimizer : public Optimizer<B> {
     Rule::check(options);
     if constexpr (has_direction)
       for (const NamedTensor& parameter : parameters) Rule::accept(options, parameter);
+    groups_.reserve(groups_.size() + 1);  // so that nothing can fail once the slots are added
     this->add_slots(parameters, options.lr, Rule::moments(options));
     groups_.push_back(options);
   }
@@ -175,7 +173,13 @@ class RuleOptimizer : public Optimizer<B> {
     return {room, next};
   }
 
-  std::vector<Options> groups_;
+  PoolVector<Options> groups_;
 };
+
+template <class Rule, class B>
+RuleOptimizer<Rule, B>::RuleOptimizer(const NamedTensors& parameters, const Options& options, OptimizerOptions shared)
+    : Optimizer<B>(Rule::name, std::move(shared)) {
+  add_group(parameters, options);
+}
 
 }  // namespace pullback::detail

@@ -8,7 +8,7 @@
 
 namespace pullback::detail {
 
-inline void require_nonnegative(std::string_view op, std::string_view name, double value) {
+PULLBACK_NOINLINE inline void require_nonnegative(std::string_view op, std::string_view name, double value) {
   if (!(value >= 0) || std::isinf(value)) fail(op, name, " must be finite and not negative, but is ", value);
 }
 
@@ -38,7 +38,7 @@ class StepClock {
   std::string_view name;
   Schedule schedule;
   StepCount<B> count = StepCount<B>::zeros({});
-  std::vector<Tensor<double>> rates{};  // each group's own, on the host
+  PoolVector<Tensor<double>> rates{};  // each group's own, on the host
 
   StepClock(std::string_view op, Schedule factors) : name(op), schedule(std::move(factors)) {
     if constexpr (QueuesSteps<B>) {
