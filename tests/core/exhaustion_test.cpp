@@ -129,17 +129,18 @@ TEST_CASE("an optimizer step that runs out of memory changes nothing") {
 }
 
 TEST_CASE("gradients that run out of memory while they gain an entry still work") {
-  const auto added = leaf({1}, {1});
-  const auto kept = leaf<double>({1}, {1});
+  std::vector<pb::Tensor<>> added;  // enough to outgrow any room that the lists start with
   pb::Gradients part;
-  part.set(added, pb::Tensor<>::ones({1}));
+  for (int i = 0; i < 20; ++i) part.set(added.emplace_back(leaf({1}, {1})), pb::Tensor<>::ones({1}));
+  const auto kept = leaf<double>({1}, {1});
   bool ran_out = true;
   for (Index blocks = 0; ran_out; ++blocks) {
     pb::Gradients total;
     total.set(kept, pb::Tensor<double>::ones({1}));
     ran_out = runs_out_after(blocks, [&] { total += part; });
     total *= 3;
-    REQUIRE((total[kept].item() == 3 && total.contains(added) != ran_out));
+    REQUIRE((total[kept].item() == 3 && total.contains(added.back()) != ran_out));
+    for (const auto& x : added) REQUIRE((!total.contains(x) || total[x].item() == 3));
   }
 }
 
