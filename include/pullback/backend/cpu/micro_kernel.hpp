@@ -121,6 +121,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, const TileRows<S>& row
       for (Index j = 0; j < Packs; ++j) right[j] = in_register(load(b + j * width));
       PULLBACK_UNROLL
       for (Index i = 0; i < Rows; ++i) {
+        if (Rows * Packs + Rows + Packs > vector_registers && i == Rows / 2) hold_back_loads();
         S unit;
         std::memcpy(&unit, a + a_rows[i], sizeof unit);
         const Pack<S> left = unit;

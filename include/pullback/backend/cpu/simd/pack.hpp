@@ -125,5 +125,12 @@ PULLBACK_INLINE Pack<W> in_register(Pack<W> x) {
   return x;
 }
 
+/// Keeps later loads from moving above this point. On ARM, GCC hoists them all, and then has too few registers.
+PULLBACK_INLINE void hold_back_loads() {
+#if defined(__aarch64__) && !defined(__clang__)
+  asm volatile("");
+#endif
+}
+
 }  // namespace pullback::cpu::inline PULLBACK_ISA
 PULLBACK_END_VECTOR_CODE
