@@ -200,4 +200,17 @@ TEST_CASE("shapes and positions that do not fit are named") {
   CHECK_FAILS_WITH("index -1 at position 0", pb::scatter_add(x, 0, Ints::full({1, 1}, -1), pb::slice(x, 0, 1)));
 }
 
+template <class A>
+constexpr int ops_taking_axis = int{requires(pb::Tensor<> x, A axis){pb::flip(x, axis);
+}  // namespace testing::shapes
+}
++ int{requires(pb::Tensor<> x, A axis){pb::concat({x, x}, axis);
+}
+}
++ int{requires(pb::Tensor<> x, A axis, pb::Tensor<std::int32_t> ids){pb::gather(x, axis, ids);
+}
+}
+;
+static_assert(ops_taking_axis<int> == 3 && ops_taking_axis<bool> == 0, "a flag is not an axis");
+
 }  // namespace testing::shapes

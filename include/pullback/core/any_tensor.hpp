@@ -15,11 +15,15 @@ struct Tangent;
 
 /// What the copies of one tensor share.
 struct Body {
+  Body(const Layout& its_layout, Counted<Storage>&& its_storage, std::byte* first, const char* its_backend,
+       DType its_type)
+      : layout(its_layout), storage(std::move(its_storage)), data(first), backend(its_backend), type(its_type) {}
+
   Layout layout;
   Counted<Storage> storage;
-  std::byte* data = nullptr;
-  const char* backend = nullptr;
-  DType type = DType::Float32;
+  std::byte* data;
+  const char* backend;
+  DType type;
   bool requires_grad = false;
   std::atomic<int> references{1};
   TensorId id = new_id();
@@ -91,8 +95,8 @@ class AnyTensor {
   /// A tensor with a new identity over `storage`, whose first element is at `data`.
   PULLBACK_NOINLINE AnyTensor(Counted<Storage> storage, std::byte* data, const Layout& layout, DType type,
                               const char* backend)
-      : body_(new(detail::pool_allocate(sizeof(detail::Body))) detail::Body{
-            .layout = layout, .storage = std::move(storage), .data = data, .backend = backend, .type = type}) {}
+      : body_(new(detail::pool_allocate(sizeof(detail::Body)))
+                  detail::Body(layout, std::move(storage), data, backend, type)) {}
 
   bool defined() const { return body_.get() != nullptr; }
   TensorId id() const { return body().id; }

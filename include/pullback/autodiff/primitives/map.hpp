@@ -46,6 +46,23 @@ struct Slopes {
   }
 };
 
+/// A base rule of one argument may also give `slope_at_value(t, y)`, which spares computing y = f(x) again.
+template <class F>
+concept HasSlopeAtValue = BaseRule<F> && requires(const F& f) { f.slope_at_value(1.0, 1.0); };
+
+/// Its derivative, for a result that saves y in place of x.
+template <HasSlopeAtValue F>
+struct AtValue {
+  static constexpr std::string_view name = F::name;
+  static constexpr bool is_base_rule = true;
+  F f;
+
+  template <std::size_t, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& y) const {
+    return f.slope_at_value(t, y);
+  }
+};
+
 template <class X, std::size_t N>
 struct MapBackward {
   std::array<std::optional<X>, N> inputs{};
@@ -82,6 +99,7 @@ struct FunctorRules {
   void (*slopes)(const void* f, const std::array<View, 1 + N>& t_and_x, const std::array<View, N>& terms);
   /// In recording ops: t times the slope in x[wrt] if the functor is a base rule, or else its value.
   X (*on_tensors)(const void* f, const std::array<const X*, N>& x, std::size_t wrt, const X& t);
+  const FunctorRules* at_value = nullptr;  // those of AtValue, if the functor has one
 };
 
 template <class F, class X, std::size_t... I>
@@ -98,19 +116,24 @@ X functor_on_tensors(const void* functor, const std::array<const X*, sizeof...(I
   }
 }
 
+template <class F, class X, std::size_t Inputs, std::size_t Outputs>
+void run_functor(const void* f, const std::array<View, Inputs>& in, const std::array<View, Outputs>& out) {
+  TraitsOf<X>::template elementwise<typename X::WorkType>(*static_cast<const F*>(f), in, out);
+}
+
+/// Slopes<F> and AtValue<F> hold only an F, so one pointer serves them all.
 template <class F, class X, std::size_t... I>
 const FunctorRules<X, sizeof...(I)>* functor_rules(std::index_sequence<I...> /*arguments*/) {
-  using W = typename X::WorkType;
   constexpr std::size_t count = sizeof...(I);
-  static constexpr FunctorRules<X, count> rules{
-      name_of_functor<F>(), BaseRule<F>,
-      [](const void* f, const std::array<View, count>& x, const std::array<View, 1>& y) {
-        TraitsOf<X>::template elementwise<W>(*static_cast<const F*>(f), x, y);
-      },
-      [](const void* f, const std::array<View, 1 + count>& t_and_x, const std::array<View, count>& terms) {
-        TraitsOf<X>::template elementwise<W>(Slopes<F>{*static_cast<const F*>(f)}, t_and_x, terms);
-      },
-      functor_on_tensors<F, X, I...>};
+  static constexpr FunctorRules<X, count> rules{name_of_functor<F>(), BaseRule<F>, run_functor<F, X, count, 1>,
+                                                run_functor<Slopes<F>, X, 1 + count, count>,
+                                                functor_on_tensors<F, X, I...>};
+  if constexpr (HasSlopeAtValue<F>) {
+    static constexpr FunctorRules<X, 1> at_value{F::name, true, nullptr, run_functor<Slopes<AtValue<F>>, X, 2, 1>,
+                                                 functor_on_tensors<AtValue<F>, X, 0>};
+    static constexpr FunctorRules<X, 1> both{F::name, true, rules.values, rules.slopes, rules.on_tensors, &at_value};
+    return &both;
+  }
   return &rules;
 }
 
@@ -130,6 +153,10 @@ struct Map {
   MapResult<X, Room, std::index_sequence_for<Xs...>> forward(const Xs&... x) const {
     X y = broadcast_result<X>(name, {&x...}, promoted_type(x...));
     rules->values(f.data(), {x.view()...}, {y.view()});
+    if constexpr (N == 1) {
+      // A 16-bit value has lost too much to give its slope.
+      if (rules->at_value != nullptr && !is_narrow(y.dtype())) return {y, rules->at_value, {y}, f};
+    }
     return {std::move(y), rules, {x...}, f};
   }
 

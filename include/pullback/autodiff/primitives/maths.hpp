@@ -36,6 +36,8 @@ namespace pullback {
 
 // The slopes of some functions need these before they are defined.
 template <RealElementwise X>
+PULLBACK_HOST_DEVICE X exp(const X& x);
+template <RealElementwise X>
 PULLBACK_HOST_DEVICE X cos(const X& x);
 template <RealElementwise X>
 PULLBACK_HOST_DEVICE X cosh(const X& x);
@@ -48,7 +50,6 @@ PULLBACK_HOST_DEVICE X squared(const X& x) {
 }  // namespace detail
 
 PULLBACK_MATHS_FUNCTION(sqrt, Sqrt, sqrt, t / (2 * sqrt(x)))
-PULLBACK_MATHS_FUNCTION(exp, Exp, exp, t* exp(x))
 PULLBACK_MATHS_FUNCTION(exp2, Exp2, exp2, t*(exp2(x) * constant<X>(std::numbers::ln2)))
 PULLBACK_MATHS_FUNCTION(expm1, Expm1, expm1, t* exp(x))
 PULLBACK_MATHS_FUNCTION(log, Log, log, t / x)
@@ -65,7 +66,6 @@ PULLBACK_MATHS_FUNCTION(atan, Atan, atan, t / (1 + x * x))
 
 PULLBACK_MATHS_FUNCTION(sinh, Sinh, sinh, t* cosh(x))
 PULLBACK_MATHS_FUNCTION(cosh, Cosh, cosh, t* sinh(x))
-PULLBACK_MATHS_FUNCTION(tanh, Tanh, tanh, t * (1 - squared(tanh(x))))
 PULLBACK_MATHS_FUNCTION(asinh, Asinh, asinh, t / sqrt(x * x + 1))
 PULLBACK_MATHS_FUNCTION(acosh, Acosh, acosh, t / (sqrt(x - 1) * sqrt(x + 1)))
 PULLBACK_MATHS_FUNCTION(atanh, Atanh, atanh, t / ((1 - x) * (1 + x)))
@@ -106,16 +106,50 @@ struct Rsqrt : Rule {
   }
 };
 
+/// The derivative of a rule F whose slope follows from its value.
+template <class F>
+struct SlopeByValue : Rule {
+  template <std::size_t, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
+    return F::slope_at_value(t, evaluate(F{}, x));
+  }
+};
+
+struct Exp : SlopeByValue<Exp> {
+  static constexpr std::string_view name = "exp";
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(X x) const {
+    using std::exp;
+    return exp(x);
+  }
+  template <class X>
+  PULLBACK_HOST_DEVICE static X slope_at_value(const X& t, const X& y) {
+    return t * y;
+  }
+};
+
+struct Tanh : SlopeByValue<Tanh> {
+  static constexpr std::string_view name = "tanh";
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(X x) const {
+    using std::tanh;
+    return tanh(x);
+  }
+  template <class X>
+  PULLBACK_HOST_DEVICE static X slope_at_value(const X& t, const X& y) {
+    return t * (1 - y * y);
+  }
+};
+
 /// A rule of its own, because differentiating the quotient gives infinity over infinity for very negative x.
-struct Sigmoid : Rule {
+struct Sigmoid : SlopeByValue<Sigmoid> {
   static constexpr std::string_view name = "sigmoid";
   template <class X>
   PULLBACK_HOST_DEVICE X operator()(X x) const {
     return 1 / (1 + pullback::exp(-x));
   }
-  template <std::size_t, class X>
-  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
-    const X y = evaluate(*this, x);
+  template <class X>
+  PULLBACK_HOST_DEVICE static X slope_at_value(const X& t, const X& y) {
     return t * (y * (1 - y));
   }
 };
@@ -239,6 +273,14 @@ PULLBACK_HOST_DEVICE X reciprocal(const X& x) {
 template <RealElementwise X>
 PULLBACK_HOST_DEVICE X rsqrt(const X& x) {
   return evaluate(detail::Rsqrt{}, x);
+}
+template <RealElementwise X>
+PULLBACK_HOST_DEVICE X exp(const X& x) {
+  return evaluate(detail::Exp{}, x);
+}
+template <RealElementwise X>
+PULLBACK_HOST_DEVICE X tanh(const X& x) {
+  return evaluate(detail::Tanh{}, x);
 }
 template <RealElementwise X>
 PULLBACK_HOST_DEVICE X sigmoid(const X& x) {

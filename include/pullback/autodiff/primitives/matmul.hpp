@@ -31,19 +31,13 @@ struct Matmul {
   MatmulResult<X> forward(const X& a, const X& b, const X& bias) const {
     Layout left = oriented(a, transposes_a);
     const Layout right = oriented(b, transposes_b);
-    const Shape batch = broadcast_shapes(name, left.shape.without(-1).without(-1), right.shape.without(-1).without(-1));
-    const X y = X::empty(batch.appended(left.shape[-2]).appended(right.shape[-1]), type);
-    Layout out = y.layout();
-    // Against one matrix, a batch is more rows of one product.
-    if (const auto folded = left.reshaped({left.shape.without(-1).product(), left.shape[-1]});
-        folded && b.rank() == 2) {
-      left = *folded;
-      out = Layout::row_major({left.shape[0], right.shape[1]});
-    }
+    Layout out = output_layout(left.shape, right.shape);
+    X y = X::empty(out, type);
+    if (left.shape.size() > 2 && right.shape.size() == 2) fold_batch(left, out);
     TraitsOf<X>::template matmul<typename X::WorkType>({a.view().data, a.dtype(), &left},
                                                        {b.view().data, b.dtype(), &right}, bias.view(),
                                                        {y.view().data, type, &out}, precision);
-    return {y, *this, a, b, bias.defined()};
+    return {std::move(y), *this, a, b, bias.defined()};
   }
 
   static Layout oriented(const AnyTensor& x, bool transposes) {
@@ -53,6 +47,25 @@ struct Matmul {
       std::swap(layout.strides[-1], layout.strides[-2]);
     }
     return layout;
+  }
+
+  static Layout output_layout(const Shape& left, const Shape& right) {
+    Shape shape = right.size() == 2
+                      ? left
+                      : broadcast_shapes(name, left.without(-1).without(-1), right.without(-1).without(-1))
+                            .appended(left[-2])
+                            .appended(0);
+    shape[-1] = right[-1];
+    checked_size(name, shape);
+    return Layout::row_major(shape);
+  }
+
+  /// Against one matrix, a batch is more rows of one product, if its strides allow.
+  static void fold_batch(Layout& left, Layout& out) {
+    const std::optional<Layout> folded = left.reshaped({left.shape.without(-1).product(), left.shape[-1]});
+    if (!folded) return;
+    left = *folded;
+    out = Layout::row_major({left.shape[0], out.shape[-1]});
   }
 };
 
@@ -73,7 +86,10 @@ struct MatmulResult {
     };
     // A gradient that will be summed over a broadcast is not rounded first.
     const auto type_for = [&](const X& x) {
-      return x.shape().without(-1).without(-1) == dy.shape().without(-1).without(-1) ? x.dtype() : wide;
+      bool has_whole_batch = x.rank() == dy.rank();
+      for (int axis = 0; has_whole_batch && axis < x.rank() - 2; ++axis)
+        has_whole_batch = x.shape()[axis] == dy.shape()[axis];
+      return has_whole_batch ? x.dtype() : wide;
     };
     MatmulBackward<X> gradients;
     if (wanted.first) {
@@ -126,7 +142,7 @@ X linear(const X& x, const OperandOf<X>& weight, const OperandOf<X>& bias = {}) 
   if (x.rank() == 0 || x.shape()[-1] != weight.shape()[1])
     fail("linear", "weight ", weight.shape(), " needs ", weight.shape()[1], " input features, but input is ",
          x.shape());
-  if (bias.defined() && bias.shape() != Shape{weight.shape()[0]})
+  if (bias.defined() && (bias.rank() != 1 || bias.shape()[0] != weight.shape()[0]))
     fail("linear", "weight ", weight.shape(), " needs a bias of [", weight.shape()[0], "], but it is ", bias.shape());
   if (x.rank() == 1) return squeeze(linear(unsqueeze(x, 0), weight, bias), 0);
   const detail::Matmul op{false, true, x.dtype(), x.dtype()};
