@@ -87,20 +87,51 @@ namespace micro_detail {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
 
-/// Where each row of a tile lies. A tile that is taller than the rows that are left repeats the last of
-/// them, which spares compiling one for each height.
+/// Where each row of a tile lies, from where its first would without ids. A tile that is taller than the rows that are
+/// left repeats the last of them, which spares compiling one for each height.
 template <Wide S>
 struct TileRows {
   Index a[tile_rows];  // in bytes
   Index start[tile_rows], c[tile_rows];
-  S bias[tile_rows];
+  S bias[tile_rows]{};
+  Index height = 0;
+
+  template <Unit E>
+  PULLBACK_INLINE void move_to(const Product<E>& p, Index first, Index rows) {
+    const auto each_row = [rows](const auto& set) __attribute__((always_inline)) {
+      PULLBACK_UNROLL
+      for (Index i = 0; i < tile_rows; ++i) set(i, std::min(i, rows - 1));
+    };
+    if (std::exchange(height, rows) != rows)
+      each_row(
+          [&](Index i, Index row) { a[i] = row * p.a_row_bytes, start[i] = row * p.start_row, c[i] = row * p.c_row; });
+    if (p.row_start != nullptr) each_row([&](Index i, Index row) { bias[i] = p.row_start[first + row]; });
+    if (p.a_ids != nullptr) gather(a, p.a_ids, first, p.a_row_bytes);
+    if (p.c_ids != nullptr) gather(c, p.c_ids, first, p.c_row);
+  }
+
+ private:
+  PULLBACK_NOINLINE void gather(Index* offsets, const std::int32_t* ids, Index first, Index stride) const {
+    for (Index i = 0; i < tile_rows; ++i) offsets[i] = (ids[first + std::min(i, height - 1)] - first) * stride;
+  }
 };
+
+/// Fetches the lines that a tile will write.
+template <Index Rows, Index Cols, class C>
+PULLBACK_INLINE void prefetch_tile(const C* c, const Index* rows) {
+  PULLBACK_UNROLL
+  for (Index i = 0; i < Rows; ++i) {
+    PULLBACK_UNROLL
+    for (Index j = 0; j < Cols; j += 64 / Index{sizeof(C)}) __builtin_prefetch(c + rows[i] + j, 1);
+  }
+}
 
 /// Reads and writes whole packs. All of `start` is read before any of `c` is written.
 template <Unit E, Index Rows, Index Packs, class S = Sum<E>>
 PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, const TileRows<S>& rows, Index a_offset, Index b_offset,
                                      const S* start, S* c, const Index* c_rows) {
   constexpr Index width = lanes<S>;
+  prefetch_tile<Rows, Packs * width>(c, c_rows);
   Pack<S> sums[Rows][Packs];
   Index a_rows[Rows];
   PULLBACK_UNROLL
@@ -147,23 +178,24 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, const TileRows<S>& row
   }
 }
 
-/// Tiles have even heights. Fewer than 8 sums take as long as 8, so those get a taller one.
+/// The height of the tile that computes `rows`. The narrow ones at a product's right edge come in fewer heights.
+constexpr Index tile_height(Index rows, Index packs) {
+  if (packs == tile_packs && rows != 3) return std::max<Index>(rows, 2);
+  return rows <= 4 ? 4 : tile_rows;
+}
+
 template <Unit E>
-auto tile_for(Index rows, Index packs) {
+auto tile_for(Index rows, Index cols) {
   static constexpr auto tiles = []<Index... I>(std::integer_sequence<Index, I...>) {
-    constexpr auto height = [](Index least, Index width) {
-      return std::clamp(round_up(ceil_div(8, width), 2), least, tile_rows);
-    };
-    return std::array{&multiply_tile<E, height(I / tile_packs * 2 + 2, I % tile_packs + 1), I % tile_packs + 1>...};
-  }(std::make_integer_sequence<Index, tile_rows / 2 * tile_packs>{});
-  return tiles[to_size(rows - 1) / 2 * tile_packs + to_size(packs - 1)];
+    return std::array{&multiply_tile<E, tile_height(I / tile_packs + 1, I % tile_packs + 1), I % tile_packs + 1>...};
+  }(std::make_integer_sequence<Index, tile_rows * tile_packs>{});
+  return tiles[to_size(rows - 1) * tile_packs + to_size(cols - 1) / lanes<Sum<E>>];
 }
 
 /// Ends a tile whose `sums` could not go straight to c: they are to be rounded, or their last pack is cut short.
 template <Real C, class S = Work<C>>
-PULLBACK_NOINLINE void finish_tile(const S* sums, const TileRows<S>& rows, Index height, Index cols, const S* start,
-                                   C* c) {
-  for (Index i = 0; i < height; ++i, sums += strip_cols<S>) {
+PULLBACK_NOINLINE void finish_tile(const S* sums, const TileRows<S>& rows, Index cols, const S* start, C* c) {
+  for (Index i = 0; i < rows.height; ++i, sums += strip_cols<S>) {
     C* const to = c + rows.c[i];
     PULLBACK_UNROLL
     for (Index j = 0; j < strip_cols<S>; j += lanes<S>) {
@@ -174,37 +206,30 @@ PULLBACK_NOINLINE void finish_tile(const S* sums, const TileRows<S>& rows, Index
   }
 }
 
-template <class C>
-PULLBACK_INLINE void prefetch_tile(const C* c, const Index* rows, Index cols) {
-  for (Index j = 0; j < cols; j += 64 / Index{sizeof(C)}) {
-    PULLBACK_UNROLL
-    for (Index i = 0; i < tile_rows; ++i) __builtin_prefetch(c + rows[i] + j, 1);
-  }
-}
-
-/// One row of tiles, which lies `below` rows below where `rows` says.
+/// The row of tiles that starts at row `first`.
 template <Unit E, class S = Sum<E>>
-PULLBACK_INLINE void multiply_rows(const Product<E>& p, const TileRows<S>& rows, Index below, Index height) {
+PULLBACK_INLINE void multiply_rows(const Product<E>& p, const TileRows<S>& rows, Index first) {
   constexpr Index strip = strip_cols<E>;
   static constexpr Index spare_rows[tile_rows]{0, strip, 2 * strip, 3 * strip, 4 * strip, 5 * strip};
   alignas(64) S spare[tile_rows * strip];
-  const bool rounds = p.rounded_c != nullptr;
-  const Index a_offset = below * p.a_row_bytes;
+  const Index a_offset = first * p.a_row_bytes;
   for (Index col = 0, b_offset = 0; col < p.cols; col += strip, b_offset += p.b_strip) {
-    const Index cols = std::min(strip, p.cols - col), packs = (cols + lanes<S> - 1) / lanes<S>;
-    const Index c_offset = below * p.c_row + col;
-    if (rounds) prefetch_tile(p.rounded_c + c_offset, rows.c, cols);
-    else prefetch_tile(p.c + c_offset, rows.c, cols);
     if (p.ahead != nullptr) p.ahead->step();
-    const auto tile = tile_for<E>(height, packs);
-    const S* const start = p.start != nullptr ? p.start + below * p.start_row + col : nullptr;
-    if (!rounds && cols == packs * lanes<S>) {
+    const Index cols = std::min(strip, p.cols - col), c_offset = first * p.c_row + col;
+    const auto tile = tile_for<E>(rows.height, cols);
+    const S* const start = p.start != nullptr ? p.start + first * p.start_row + col : nullptr;
+    const auto by_way_of_spare = [&](auto* c) __attribute__((always_inline)) {
+      tile(p, rows, a_offset, b_offset, nullptr, spare, spare_rows);
+      finish_tile(spare, rows, cols, start, c + c_offset);
+    };
+    if (p.rounded_c != nullptr) {
+      prefetch_tile<tile_rows, strip>(p.rounded_c + c_offset, rows.c);
+      if constexpr (std::same_as<S, float>) by_way_of_spare(p.rounded_c);
+    } else if (cols % lanes<S> != 0) {
+      by_way_of_spare(p.c);
+    } else {
       tile(p, rows, a_offset, b_offset, start, p.c + c_offset, rows.c);
-      continue;
     }
-    tile(p, rows, a_offset, b_offset, nullptr, spare, spare_rows);
-    if (!rounds) finish_tile(spare, rows, height, cols, start, p.c + c_offset);
-    else if constexpr (std::same_as<S, float>) finish_tile(spare, rows, height, cols, start, p.rounded_c + c_offset);
   }
 }
 
@@ -215,25 +240,12 @@ PULLBACK_INLINE void multiply_rows(const Product<E>& p, const TileRows<S>& rows,
 /// Each element is summed in order of term and depth, however the product is cut into tiles.
 template <Unit E>
 PULLBACK_NOINLINE void multiply(const Product<E>& p) {
-  // Without these, all tiles of one height have the same TileRows.
-  const bool rows_differ = p.a_ids != nullptr || p.c_ids != nullptr || p.row_start != nullptr;
   micro_detail::TileRows<Sum<E>> rows;
-  for (Index first = 0, height = 0, below = 0; first < p.rows; first += height, below += height) {
+  for (Index first = 0; first < p.rows; first += rows.height) {
     // The last 8 rows run faster as 4 + 4 than as 6 + 2.
     const Index left = p.rows - first;
-    const Index before = std::exchange(height, left == 7 || left == 8 ? 4 : std::min(left, tile_rows));
-    if (rows_differ || height != before) {
-      below = 0;
-      PULLBACK_UNROLL
-      for (Index i = 0; i < tile_rows; ++i) {
-        const Index row = first + std::min(i, height - 1);
-        rows.a[i] = (p.a_ids != nullptr ? p.a_ids[row] : row) * p.a_row_bytes;
-        rows.start[i] = row * p.start_row;
-        rows.c[i] = (p.c_ids != nullptr ? p.c_ids[row] : row) * p.c_row;
-        rows.bias[i] = p.row_start != nullptr ? p.row_start[row] : 0;
-      }
-    }
-    micro_detail::multiply_rows(p, rows, below, height);
+    rows.move_to(p, first, left == 7 || left == 8 ? 4 : std::min(left, tile_rows));
+    micro_detail::multiply_rows(p, rows, first);
   }
 }
 
