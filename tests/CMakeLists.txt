@@ -28,6 +28,7 @@ endfunction()
 
 add_subdirectory(linking)
 add_subdirectory(cuda)
+add_subdirectory(docs)
 
 add_executable(copy_file EXCLUDE_FROM_ALL reference/copy_file.cpp)
 target_link_libraries(copy_file PRIVATE pullback_program)
