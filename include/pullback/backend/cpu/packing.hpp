@@ -30,15 +30,38 @@ PULLBACK_NOINLINE void pack_rows(const Matrix& a, E* to, Index row_units) {
 
 namespace packing_detail {
 
-template <class S>
-void pair_up_rows(const Matrix& b, float* to, Index step) {
-  const Index cols = b.cols;
-  for (Index k = 0; k < b.rows; k += 2, to += step) {
-    const S* first = b.row<S>(k);
-    const S* second = k + 1 < b.rows ? b.row<S>(k + 1) : nullptr;
-    for (Index j = 0; j < cols; j += lanes<float>)
-      store(to + j, pair_up(load(first + j, cols - j), second != nullptr ? load(second + j, cols - j) : 0));
+/// Reads each row of `b`, which holds T, in one sweep. Each strip of columns goes `strip` units after the last.
+template <Unit E, class T, class S = Sum<E>>
+PULLBACK_NOINLINE void sweep_rows(const Matrix& b, S* to, Index step, Index strip) {
+  for (Index k = 0, depth = b.rows, cols = b.cols; k < depth; k += unit_depth<E>, to += step) {
+    const T *first = b.row<T>(k), *second = !Wide<E> && k + 1 < depth ? b.row<T>(k + 1) : nullptr;
+    const auto units_at = [=](Index j, Index left) __attribute__((always_inline)) {
+      const Pack<S> low = load(first + j, left);
+      if constexpr (Wide<E>) {
+        return low;
+      } else {
+        const Pack<S> high = second != nullptr ? load(second + j, left) : 0;
+        if constexpr (Narrow<T>) return from_bits<S>(bits_of(low) >> 16 | bits_of(high));  // rounded already
+        else return pair_up(low, high);
+      }
+    };
+    S* part = to;
+    Index j = 0;
+    for (; j + strip_cols<E> <= cols; j += strip_cols<E>, part += strip) {
+      PULLBACK_UNROLL
+      for (Index i = 0; i < strip_cols<E>; i += lanes<S>) store(part + i, units_at(j + i, lanes<S>));
+    }
+    for (; j < cols; j += lanes<S>, part += lanes<S>) store(part, units_at(j, cols - j));
   }
+}
+
+/// Packs `b` if it has dense rows of one of the usual types.
+template <Unit E, class S = Sum<E>>
+bool packs_by_rows(const Matrix& b, E* to, Index step, Index strip) {
+  using Short = std::conditional_t<std::same_as<S, float>, bfloat16, S>;
+  if (!b.has_dense_rows() || (b.type != dtype_of<S> && b.type != dtype_of<Short>)) return false;
+  (b.type == dtype_of<S> ? sweep_rows<E, S> : sweep_rows<E, Short>)(b, reinterpret_cast<S*>(to), step, strip);
+  return true;
 }
 
 /// Pairs that are neighbours in memory already are transposed as 32-bit words.
@@ -66,12 +89,11 @@ void pair_up_columns(const Matrix& b, float* to, Index step) {
 template <Unit E>
 PULLBACK_NOINLINE void pack_right(const Matrix& b, E* to, Index step) {
   using S = Sum<E>;
+  if (packing_detail::packs_by_rows(b, to, step, strip_cols<E>)) return;
   S* const words = reinterpret_cast<S*>(to);
   if (b.cols % lanes<S> != 0)
     for (Index k = 0; k < units<E>(b.rows); ++k) store(words + k * step + b.cols / lanes<S> * lanes<S>, Pack<S>(0));
   if constexpr (Wide<E>) copy(b, Matrix::of(to, b.rows, b.cols, step));
-  else if (b.has_dense_rows() && b.type == DType::BFloat16) packing_detail::pair_up_rows<bfloat16>(b, words, step);
-  else if (b.has_dense_rows() && b.type == DType::Float32) packing_detail::pair_up_rows<float>(b, words, step);
   else packing_detail::pair_up_columns<E>(b, words, step);
 }
 
@@ -81,14 +103,9 @@ template <Unit E>
 PULLBACK_NOINLINE void pack_strips(const Matrix& b, E* to, Product<E>& p) {
   p.b_step = strip_cols<E>;
   p.b_strip = units<E>(b.rows) * strip_cols<E>;
-  // Where rows are dense, a few at a time go to all strips, so that each is read from memory in one sweep.
-  const Index rows = b.has_dense_rows() ? 16 : std::max<Index>(b.rows, 1);
-  for (Index k = 0; k < b.rows; k += rows) {
-    const Matrix part = b.row_range(k, std::min(rows, b.rows - k));
-    E* strip = to + units<E>(k) * p.b_step;
-    for (Index j = 0; j < b.cols; j += strip_cols<E>, strip += p.b_strip)
-      pack_right(part.col_range(j, std::min(strip_cols<E>, b.cols - j)), strip, p.b_step);
-  }
+  if (packing_detail::packs_by_rows(b, to, p.b_step, p.b_strip)) return;
+  for (Index j = 0; j < b.cols; j += strip_cols<E>, to += p.b_strip)
+    pack_right(b.col_range(j, std::min(strip_cols<E>, b.cols - j)), to, p.b_step);
 }
 
 /// The units that `pack_left` may need for a [rows, depth].

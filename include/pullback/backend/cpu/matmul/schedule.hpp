@@ -107,10 +107,11 @@ class Plan {
   }
   Index units_of(Index depth) const { return in_pairs_ ? ceil_div(depth, 2) : depth; }
 
-  /// Whether a few rows wait for a b that is too large for the caches, and should read it in the order that it lies in.
-  static bool streams_b(const Gemm& g) {
-    return g.c.rows <= 4 * tile_rows && g.b.has_dense_rows() && g.b.cols >= 512 &&
-           g.b.rows * g.b.cols >= Index{4} << 20;
+  /// Whether a few rows should read b in the order that it lies in: it is too large for the caches, or for L2 once it
+  /// is packed into pairs.
+  bool streams_b(const Gemm& g) const {
+    const Index large = in_pairs_ ? 1 << 18 : 4 << 20;
+    return g.c.rows <= 4 * tile_rows && g.b.has_dense_rows() && g.b.cols >= 512 && g.b.rows * g.b.cols >= large;
   }
 
   void cut_for_dots(const Gemm& g, Index pieces) {
