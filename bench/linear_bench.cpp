@@ -18,6 +18,9 @@ const Rows rows([] {
   add_row("narrow", 1024, 128, 128);
   add_row("one_row", 1, 1536, 576);
   add_row("prime", 1021, 769, 509);
+  add_row("few_rows", 4, 1024, 1024);
+  add_row("few_outputs", 20000, 64, 3);
+  add_row("vocabulary", 256, 576, 16384);
 });
 
 }  // namespace bench::linear
