@@ -27,9 +27,9 @@ class alignas(detail::block_alignment) Job {  // apart from the stack that the c
  public:
   using Function = void (*)(const void* context, Index task, int worker);
 
-  Job(Index tasks, int workers, Function function, const void* context)
-      : function_(function), context_(context), workers_(workers), runs_(workers) {
-    for (int i = 0; i < workers; ++i) new (&runs_[i]) Run{tasks * i / workers, tasks * (i + 1) / workers};
+  Job(Index tasks, Index cycles, int workers, Function function, const void* context)
+      : function_(function), context_(context), task_cycles_(cycles / tasks), workers_(workers), runs_(workers) {
+    for (int i = 0; i < workers; ++i) new (&runs_[i]) Run{tasks * i / workers, tasks * (i + 1) / workers, i == 0};
   }
 
   int workers() const { return workers_; }
@@ -47,6 +47,7 @@ class alignas(detail::block_alignment) Job {  // apart from the stack that the c
     try {
       for (int i = 0; i < workers_; ++i) {
         Run& run = runs_[(worker + i) % workers_];
+        if (i > 0 && run.is_claimed && (run.end - run.next) * task_cycles_ < worth_taking) continue;
         for (Index task = 0; !failed_ && (task = run.next++) < run.end;) function_(context_, task, worker);
       }
     } catch (...) {
@@ -60,6 +61,9 @@ class alignas(detail::block_alignment) Job {  // apart from the stack that the c
   }
 
  private:
+  /// Taking over the end of another's run moves its data to this core, and the next op moves it back.
+  static constexpr Index worth_taking = 60'000;  // cycles
+
   struct alignas(detail::block_alignment) Run {
     std::atomic<Index> next;
     Index end;
@@ -68,6 +72,7 @@ class alignas(detail::block_alignment) Job {  // apart from the stack that the c
 
   Function function_;
   const void* context_;
+  Index task_cycles_;
   int workers_;
   FloatMode mode_ = FloatMode::current();
   Scratch<Run> runs_;

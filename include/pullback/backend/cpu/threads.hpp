@@ -65,7 +65,8 @@ class Crew {
   PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
     std::optional<Job> job;
     try {
-      if (size_ > 1 && pace.shares(cycles_, team.sleeps(), now())) job.emplace(tasks_, size_, function, context);
+      if (size_ > 1 && pace.shares(cycles_, team.sleeps(), now()))
+        job.emplace(tasks_, cycles_, size_, function, context);
     } catch (const std::exception&) {
       job.reset();  // out of memory: working alone needs none, and an optimizer may have begun to write
     }
