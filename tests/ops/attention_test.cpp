@@ -59,6 +59,8 @@ TEST_CASE("attention in every mode, with each option") {
   check_attention(n, {{.dropout = 0.3, .dropout_key = rng().draw()}}, pb::Shape{5, 1});
   check_attention({1, 2, 1, 1, 141, 50, 49}, {{.causal = true}});  // by dot products, and softmax along the keys
   check_attention({1, 1, 2, 1, 131, 51, 48}, {{}, random_mask({2, 1, 131})});
+  check_attention({2, 2, 1, 19, 7, 3, 4}, {{}, random_mask({2, 2, 1, 7})});  // whole keys are hidden
+  check_attention(n, {{.lengths = {2, 3, 5}, .key_lengths = {3, 4, 7}}, random_mask({2, 1, 1, 7})}, pb::Shape{5, 7});
   check_attention(n, {{.causal = true, .lengths = {2, 0, 3, 4, 1}, .key_lengths = {3, 1, 3, 7, 0}}}, pb::Shape{7});
 }
 

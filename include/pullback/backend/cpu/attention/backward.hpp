@@ -4,6 +4,7 @@
 #pragma once
 
 #include <pullback/backend/cpu/attention/logits.hpp>
+#include <pullback/backend/cpu/reduce.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA::attention {
 
@@ -116,12 +117,7 @@ class Backward {
     const Matrix y = as_plain(block.rows(call_.results.unrounded, logits_.staging), staging_);
     const Matrix dy = as_plain(block.rows(flow_.dy, staging_ + room), staging_ + 2 * room);
     std::fill_n(dots, block_cols, 0);
-    for (Index col = 0; col < block.count; ++col) {
-      const W *a = y.row<W>(col), *b = dy.row<W>(col);
-      Pack<W> sum = 0;
-      for (Index j = 0; j < width; j += lanes<W>) sum = fma(load(a + j, width - j), load(b + j, width - j), sum);
-      dots[col] = sum_of_lanes(sum);
-    }
+    for (Index col = 0; col < block.count; ++col) dots[col] = dot(y.row<W>(col), dy.row<W>(col), width);
   }
 
   /// The keys' sums start with those of `first_key`.

@@ -97,7 +97,9 @@ class Logits {
         factor(static_cast<W>(call.plan.scale)),
         call_(call),
         is_plain_(factor >= std::numeric_limits<W>::min() && call.plan.softcap == 0 && call.plan.slopes.empty() &&
-                  !call.bias) {
+                  !call.bias),
+        masks_keys_(call.mask && (call.plan.queries == 1 || call.mask.stride(2) == 0) &&
+                    (call.plan.group == 1 || call.mask.stride(1) == 0)) {
     if (!is_plain_) factor = 1;
   }
 
@@ -127,7 +129,24 @@ class Logits {
       for (Index col = 0; col < cols; col += lanes<W>) f(row + col);
   }
 
+  /// Calls `f(row)` for each row of a tile that a mask over the keys hides.
+  template <class F>
+  void for_each_hidden_key(const Tile& tile, const F& f) const {
+    const View& mask = call_.mask;
+    const AttentionSequence& sequence = *tile.columns.sequence;
+    const Index step = mask.stride(3), rows = tile.keys.size();
+    const bool* const allowed = mask.as<bool>() + sequence.batch * mask.stride(0) +
+                                tile.columns.kv_head * mask.stride(1) + (sequence.first_key + tile.keys.begin) * step;
+    for (Index row = 0; row < rows; ++row)
+      if (!allowed[row * step]) f(row);
+  }
+
   PULLBACK_NOINLINE bool read_mask(const Tile& tile) const {
+    if (masks_keys_) {
+      Index hidden = 0;
+      for_each_hidden_key(tile, [&](Index) { ++hidden; });
+      return hidden < tile.keys.size();
+    }
     const W* mask = read(tile, call_.mask);
     Pack<W> any = 0;
     for_each_pack(tile, [&](Index at) { any = max(any, load(mask + at)); });
@@ -149,7 +168,11 @@ class Logits {
       for_each_pack(tile, [=](Index at) { store(x + at, load(x + at) * scale); });
     }
     if (!plan.slopes.empty()) add_slopes(tile);
-    if (call_.mask)
+    if (masks_keys_)
+      for_each_hidden_key(tile, [=, cols = tile.columns.count](Index row) {
+        for (Index col = 0; col < cols; col += lanes<W>) store(x + row * pitch + col, Pack<W>(-infinity<W>));
+      });
+    else if (call_.mask)
       for_each_pack(tile, [=, mask = spare](Index at) {
         store(x + at, select(load(mask + at) == 0, -infinity<W>, load(x + at)));
       });
@@ -213,7 +236,8 @@ class Logits {
   }
 
   const Call& call_;
-  bool is_plain_;  // the logits are a positive multiple of the products, so scaling can wait until exp
+  bool is_plain_;    // the logits are a positive multiple of the products, so scaling can wait until exp
+  bool masks_keys_;  // the mask is the same for all of a head's columns, as one for padding is
 };
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA::attention
