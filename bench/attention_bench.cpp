@@ -84,6 +84,7 @@ const Rows rows([] {
   add_row("prime", {3, 5, 5, 197, 71});
   add_row("one_head", {1, 1, 1, 2048, 64, causal});
   add_row("cross", {1, 8, 8, 4096, 40, {}, 77});
+  add_row("one_query", {1, 8, 8, 1, 64, {}, 4096});
   add_row("tiny", {64, 4, 4, 8, 16});
   add_row("bias", {.batch = 4, .heads = 4, .kv_heads = 4, .queries = 512, .width = 64, .has_bias = true});
   add_row("mask", {.batch = 4, .heads = 4, .kv_heads = 4, .queries = 512, .width = 64, .has_mask = true});
@@ -91,9 +92,9 @@ const Rows rows([] {
   add_row("alibi", {4, 4, 4, 512, 64, {.slopes = pb::alibi_slopes(4)}});
   add_row("dropout", {4, 4, 4, 512, 64, {.dropout = 0.1, .dropout_key = rng().draw()}});
 
-  add_row("decode", {1, 8, 8, 1, 64, causal, 4096}, Pass::Forward);
   add_row("decode_grouped", {1, 8, 1, 1, 128, causal, 8192}, Pass::Forward);
   for (const Pass pass : {Pass::Forward, Pass::Tangent}) {
+    add_row("decode", {1, 8, 8, 1, 64, causal, 4096}, pass);
     add_row("grouped", grouped, pass);
     add_row("encoder", encoder, pass);
   }

@@ -60,6 +60,8 @@ const Rows rows([] {
   add_row("wavenet", {1, 64, 128, 8192, 2}, Conv1d{.padding = Padding::causal, .dilation = 512});
   add_row("one_item", {1, 512, 512, 50, 3}, Conv1d{.padding = 1});
   add_row("few_positions", {128, 128, 128, 7, 3}, Conv1d{.padding = 1});
+  add_row("large_weights", {1, 1024, 1024, 16, 3}, Conv1d{.padding = 1});
+  add_row("spectrogram", {2, 1, 514, 32000, 512}, Conv1d{.stride = 128});
   add_row("prime", {3, 67, 131, 1021, 7}, Conv1d{.stride = 3, .padding = 2});
   add_row("upsample", {2, 256, 128, 256, 16}, ConvTranspose1d{.stride = 8, .padding = 4});
 });

@@ -1,3 +1,4 @@
+// One call of attention along the edges of a graph.
 #pragma once
 
 #include <pullback/core/backend.hpp>

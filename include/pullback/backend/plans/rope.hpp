@@ -1,3 +1,4 @@
+// One call of rotary position embedding.
 #pragma once
 
 #include <pullback/core/layout.hpp>
