@@ -103,12 +103,8 @@ class Dense {
   };
 
   Place place_of(Index task) const {
-    // Narrow groups that lie channels-last share cache lines, so there the groups of one block follow each other.
-    const Index groups = pass_.plan.groups, each = blocks_.count() * pass_.batch() * outs_.count();
-    const bool by_block = pass_.outs() < 2 * width && is_channels_last(*pass_.out.layout);
-    const Index group = by_block ? task % groups : task / each, i = by_block ? task / groups : task % each;
-    const Index block = i % blocks_.count(), signal = i / blocks_.count();
-    const Index item = signal % pass_.batch(), chunk = signal / pass_.batch();
+    const Index block = task % blocks_.count(), signal = task / blocks_.count(), item = signal % pass_.batch();
+    const Index chunk = signal / pass_.batch() % outs_.count(), group = signal / pass_.batch() / outs_.count();
     const Index first_out = group * pass_.outs() + outs_.begin(chunk);
     return {.in = channels_of(pass_.in, item, group * pass_.ins(), pass_.ins()),
             .out = channels_of(pass_.out, item, first_out, outs_.size(chunk)),
