@@ -43,6 +43,7 @@ PULLBACK_HOST_DEVICE X conditioned(X gradient, X factor, W limit) {
 
 template <class W, class F>
 struct Conditioned {
+  static constexpr bool takes_plain_arrays = true;  // lets the CPU's loop leave out its tests for other operands
   W factor, limit;
   F f;
 

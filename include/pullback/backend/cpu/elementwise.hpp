@@ -8,6 +8,7 @@ namespace pullback::cpu::inline PULLBACK_ISA {
 namespace elementwise_detail {
 
 using Views = std::span<const View>;
+static_assert(max_operands <= Space::most_views);
 
 /// Whether a functor's loop can read and write dense rows of `type`.
 template <class W>

@@ -56,12 +56,14 @@ PULLBACK_INLINE auto as_number(const Result& result) {
   else return Pack<W>(result);
 }
 
+// Not PULLBACK_INLINE: in a large file, GCC 12 would then stop flattening before it reached the functor's parts.
 template <class W, class F, std::size_t... In, std::size_t... Out>
-PULLBACK_INLINE void run_block(const F f, const OperandRows<W>& block, std::index_sequence<In...> /*inputs*/,
-                               std::index_sequence<Out...> /*outputs*/) {
+void run_block(const F f, const OperandRows<W>& block, std::index_sequence<In...> /*inputs*/,
+               std::index_sequence<Out...> /*outputs*/) {
   constexpr std::size_t outputs = sizeof...(Out);
   const Index cols = block.cols;
-  const auto step_of = [&](std::size_t operand) { return Wide<W> ? block.steps[operand] : Index{sizeof(W)}; };
+  constexpr bool is_plain = !Wide<W> || requires { F::takes_plain_arrays; };
+  const auto step_of = [&](std::size_t operand) { return is_plain ? Index{sizeof(W)} : block.steps[operand]; };
   const std::array<Index, outputs + sizeof...(In)> steps{step_of(Out)..., step_of(outputs + In)...};
   for (Index i = 0; i < block.rows; ++i) {
     const std::array<std::byte*, outputs + sizeof...(In)> rows{block.row(Out, i)..., block.row(outputs + In, i)...};

@@ -29,7 +29,8 @@ inline void check_range(std::string_view op, View index, View indexed, int axis)
       std::make_unsigned_t<I> greatest = 0;  // a negative index counts as a huge one
       for (Index i = 0; i < ids.rows; ++i) {
         const auto* const row = ids.row<decltype(greatest)>(i);
-        if (ids.col_stride == 1) for_each_index<I>(ids.cols, [&](Index j) { greatest = std::max(greatest, row[j]); });
+        if (ids.col_stride == 1)
+          for_each_index<bool>(ids.cols, [&](Index j) { greatest = std::max(greatest, row[j]); });
         else
           for (Index j = 0; j < ids.cols; ++j) greatest = std::max(greatest, row[j * ids.col_stride]);
       }

@@ -210,22 +210,26 @@ PULLBACK_NOINLINE void transpose(const Matrix& from, const Matrix& to) {
   const Index rows = from.rows, cols = from.cols, to_stride = to.row_stride;
   const std::int32_t* const to_ids = to.row_ids;
   W* const target = reinterpret_cast<W*>(to.data);
+  std::array<W, side * side> edge;  // a square that is not whole passes through this, so one body serves all
   for (Index i = 0; i < rows; i += side) {
     std::array<const W*, side> sources;
     for (Index r = 0; r < side; ++r) sources[to_size(r)] = from.row<W>(std::min(i + r, rows - 1));
     for (Index j = 0; j < cols; j += side) {
+      const bool is_cut = j + side > cols;
+      for (Index r = 0; is_cut && r < side; ++r) {
+        store(&edge[to_size(r * side)], load(sources[to_size(r)] + j, cols - j));
+        sources[to_size(r)] = &edge[to_size(r * side)];
+      }
       Square<W> square;
       PULLBACK_UNROLL
-      for (Index r = 0; r < side; ++r) square.set(r, load_masked(sources[to_size(r)] + j, cols - j));
+      for (Index r = 0; r < side; ++r) square.set(r, load(sources[to_size(r)] + (is_cut ? 0 : j)));
       square.transpose();
-      const bool is_whole = i + side <= rows && j + side <= cols && to_ids == nullptr;
-      std::array<W, side * side> edge;
+      const bool is_whole = i + side <= rows && !is_cut && to_ids == nullptr;
       W* const first = is_whole ? target + j * to_stride + i : edge.data();
       PULLBACK_UNROLL
       for (Index c = 0; c < side; ++c) store(first + c * (is_whole ? to_stride : side), square.get(c));
       for (Index c = j, end = is_whole ? j : std::min(j + side, cols); c < end; ++c)
-        store_masked(target + (to_ids != nullptr ? to_ids[c] : c) * to_stride + i, load(first + (c - j) * side),
-                     rows - i);
+        store(target + (to_ids != nullptr ? to_ids[c] : c) * to_stride + i, load(first + (c - j) * side), rows - i);
     }
   }
 }
@@ -250,7 +254,9 @@ PULLBACK_NOINLINE void copy_through(DType type, const Matrix& from, const Matrix
 
 /// How well it suits a target to be written row by row.
 inline int ease_of_rows(const Matrix& m) {
-  return m.col_ids != nullptr ? 0 : m.cols == 1 ? 1 : m.col_stride == 1 ? 3 : 2;
+  if (m.col_ids != nullptr) return 0;
+  if (m.cols == 1 || (m.cols < 4 && m.rows >= 16)) return 1;
+  return m.col_stride == 1 ? 3 : 2;
 }
 
 }  // namespace copy_detail
@@ -260,8 +266,10 @@ PULLBACK_NOINLINE inline void copy(const Matrix& source, const Matrix& target) {
   using namespace copy_detail;
   if (target.rows == 0 || target.cols == 0) return;
   Matrix from = source, to = target;
-  if (ease_of_rows(to.transposed()) > ease_of_rows(to)) from = from.transposed(), to = to.transposed();
-  if (from.is_contiguous() && to.is_contiguous()) from = from.joining_rows(to.rows), to = to.joining_rows(to.rows);
+  const auto are_contiguous = [&] { return from.is_contiguous() && to.is_contiguous(); };
+  if (!are_contiguous() && ease_of_rows(to.transposed()) > ease_of_rows(to))
+    from = from.transposed(), to = to.transposed();
+  if (are_contiguous()) from = from.joining_rows(to.rows), to = to.joining_rows(to.rows);
 
   const Matrix from_t = from.transposed();
   const bool is_crossed = to.col_stride == 1 && from_t.has_dense_rows() && !from.has_dense_rows() &&

@@ -42,7 +42,8 @@ W reduce_row(const S* row, Index count) {
       return std::memchr(row, decisive, to_size(count)) != nullptr ? decisive : !decisive;
     }
     W total = Kind == Reduction::Sum ? W{0} : row[0];
-    for_each_index<S>(count, [&](Index j) { total = combine<Kind>(total, row[j]); });
+    // The longest steps, as each ends in a sum of lanes.
+    for_each_index<bool>(count, [&](Index j) { total = combine<Kind>(total, row[j]); });
     return total;
   }
 }
@@ -91,10 +92,10 @@ PULLBACK_NOINLINE void reduce_dense(const Matrix& tile, bool along_rows, bool is
     for (const Index stride = tile.row_stride; i + 8 <= tile.rows; i += 8) {
       const S* const first = tile.row<S>(i);
       for (Index j = 0; j < cols; j += lanes<W>) {
-        Pack<W> part = load_masked(first + j, cols - j);
+        Pack<W> part = load(first + j, cols - j);
         PULLBACK_UNROLL
-        for (Index r = 1; r < 8; ++r) part = combine<Kind>(part, load_masked(first + r * stride + j, cols - j));
-        store_masked(totals + j, combine<Kind>(load_masked(totals + j, cols - j), part), cols - j);
+        for (Index r = 1; r < 8; ++r) part = combine<Kind>(part, load(first + r * stride + j, cols - j));
+        store(totals + j, combine<Kind>(load(totals + j, cols - j), part), cols - j);
       }
     }
   }

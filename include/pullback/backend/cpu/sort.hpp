@@ -61,7 +61,7 @@ struct Entries {
   /// interleaved groups, the `kept`-th is no less than any that is wanted.
   Index shortlist(Index count, Index kept) {
     const Index groups = round_up(2 * kept, run);
-    if (count <= 4 * groups) return std::iota(places, places + count, 0), count;
+    if (count <= 2 * groups) return std::iota(places, places + count, 0), count;
     K* const least = spare_keys;
     std::copy_n(keys, groups, least);
     for (Index first = groups; first < count; first += groups) {

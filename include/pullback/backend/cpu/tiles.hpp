@@ -21,7 +21,10 @@ inline Index offset_of(Index position, const Shape& shape, const Dims& strides, 
 /// The axes follow the first view's order in memory.
 class Space {
  public:
-  PULLBACK_NOINLINE explicit Space(std::span<const View> views) : views_(views), strides_(views.size()) {
+  static constexpr std::size_t most_views = 24;
+
+  PULLBACK_NOINLINE explicit Space(std::span<const View> views) : views_(views) {
+    for (std::size_t i = 0; i < views.size(); ++i) new (&strides_[i]) Dims;
     const Shape& full = views[0].shape();
     for (const Index axis : views[0].layout->memory_order()) {
       if (full[axis] == 1) continue;
@@ -45,7 +48,7 @@ class Space {
 
   void swap_axes(Index a, Index b) {
     std::swap(shape_[a], shape_[b]);
-    for (Dims& strides : strides_) std::swap(strides[a], strides[b]);
+    for (std::size_t i = 0; i < views_.size(); ++i) std::swap(strides_[i][a], strides_[i][b]);
   }
 
   /// How many matrices the last two axes make.
@@ -60,12 +63,14 @@ class Space {
  private:
   void append_axis() {
     shape_.push_back(1);
-    for (Dims& strides : strides_) strides.push_back(0);
+    for (std::size_t i = 0; i < views_.size(); ++i) strides_[i].push_back(0);
   }
 
   std::span<const View> views_;
   Shape shape_;
-  PoolVector<Dims> strides_;
+  union {
+    Dims strides_[most_views];  // NOLINT(modernize-avoid-c-arrays): only those of the views are constructed
+  };
 };
 
 /// A Space cut into tiles of at most about `elements`. None of the views is empty.
@@ -170,6 +175,15 @@ class Rows {
   Matrix operator[](Index i) const {
     const Index offset = offset_of(i, others_.shape, others_.strides, others_.shape.size());
     return {data_ + offset * size_of(type_), type_, 1, width_, 0, step_};
+  }
+
+  /// Whether `range` can give several rows.
+  bool are_evenly_spaced() const { return others_.shape.size() <= 1; }
+
+  Matrix range(Index first, Index count) const {
+    Matrix some = (*this)[first];
+    if (count > 1) some.rows = count, some.row_stride = others_.strides[0];
+    return some;
   }
 
   /// Whether every row is a plain array of T.

@@ -8,15 +8,19 @@ PULLBACK_BEGIN_VECTOR_CODE
 namespace pullback::cpu::inline PULLBACK_ISA {
 
 /// Calls `f(j)` for each j below `count`. No call may read memory that another writes. At -O2, GCC vectorises only a
-/// loop that leaves nothing over, so the first runs over whole registers of T, the narrowest type that `f` touches.
+/// loop of fixed length, so the inner one fills a register of T, the narrowest type that `f` touches.
 template <class T, class F>
 PULLBACK_INLINE void for_each_index(Index count, const F& f) {
-  const Index whole = count & -Index{std::max(sizeof(Packet<float>), sizeof(T)) / sizeof(T)};
+  constexpr Index step = std::max(sizeof(Packet<float>), sizeof(T)) / sizeof(T);
+  Index j = 0;
+  for (; j + step <= count; j += step) {
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
 #pragma GCC ivdep
+#pragma GCC unroll 1  // at -O3, unrolling would come before vectorising
 #endif
-  for (Index j = 0; j < whole; ++j) f(j);
-  for (Index j = whole; j < count; ++j) f(j);
+    for (Index k = 0; k < step; ++k) f(j + k);
+  }
+  for (; j < count; ++j) f(j);
 }
 
 /// A register of unsigned integers, with the compiler's operators.
