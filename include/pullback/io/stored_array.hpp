@@ -138,8 +138,9 @@ struct StoredArray {
 
   void convert(const Run& run) const {
     const auto copy = [&](void* from, DType from_type, void* to, DType to_type) {
-      cpu::copy(cpu::Matrix{static_cast<std::byte*>(from), from_type, 1, run.count, run.count},
-                cpu::Matrix{static_cast<std::byte*>(to), to_type, 1, run.count, run.count});
+      const Layout layout = Layout::row_major({run.count});
+      BackendTraits<Cpu>::copy({static_cast<std::byte*>(from), from_type, &layout},
+                               {static_cast<std::byte*>(to), to_type, &layout});
     };
     if (type->is_whole() && !is_real(run.target)) {
       return with_whole(*type, [&]<class From>(From) {
@@ -212,7 +213,7 @@ void read_into(const StoredArray& array, const AnyTensor& target) {
   if (is_on_host(target) && target.is_contiguous()) return array.read(target.dtype(), target.view_for_writing().data);
   const auto host = Untyped<Cpu>::empty(array.shape, target.dtype());
   array.read(target.dtype(), host.view().data);
-  if (is_on_host(target)) return cpu::copy(host.view(), target.view_for_writing());
+  if (is_on_host(target)) return BackendTraits<Cpu>::copy(host.view(), target.view_for_writing());
   const auto dense = Untyped<B>::empty(array.shape, target.dtype());
   BackendTraits<B>::upload(host.view().data, dense.view());
   BackendTraits<B>::copy(dense.view(), target.view_for_writing());

@@ -10,7 +10,9 @@ namespace detail {
 template <Element T, class B, class F>
 Tensor<T, B> tabulate(std::string_view op, Index count, const F& f) {
   checked_size(op, {count});
-  return Tensor<T, B>::from({count}, std::views::iota(Index{0}, count) | std::views::transform(f));
+  const Scratch<decltype(f(count))> values(count);
+  for (Index i = 0; i < count; ++i) values[i] = f(i);
+  return Tensor<T, B>::from({count}, std::span(values.data(), to_size(count)));
 }
 
 /// Integers are exact, and real numbers are worked out in double.

@@ -5,6 +5,17 @@
 #include <vector>
 
 namespace pullback {
+namespace detail {
+
+/// Each value once, in ascending order.
+template <class B>
+auto distinct(const Tensor<Index, B>& values) {
+  auto sorted = sort(values).values.to_vector();
+  sorted.erase(std::unique(sorted.begin(), sorted.end()), sorted.end());
+  return sorted;
+}
+
+}  // namespace detail
 
 /// Which keys each query attends to. Sorted once, by both ends, so keep one for as long as the pattern holds.
 template <class B = Cpu>
@@ -30,14 +41,13 @@ class Edges {
   friend Edges operator|(const Edges& a, const Edges& b) {
     const Shape grid{a.by_query_.count(), a.by_key_.count()}, other{b.by_query_.count(), b.by_key_.count()};
     if (grid != other) fail("edges", "cannot unite a pattern over ", grid, " with one over ", other);
-    const std::vector<std::int32_t> queries = concat({a.queries_, b.queries_}).to_vector();
-    const std::vector<std::int32_t> keys = concat({a.keys_, b.keys_}).to_vector();
-    std::vector<Pair> pairs;
-    pairs.reserve(queries.size());
-    for (std::size_t e = 0; e < queries.size(); ++e) pairs.push_back({queries[e], keys[e]});
-    std::ranges::sort(pairs);
-    pairs.erase(std::unique(pairs.begin(), pairs.end()), pairs.end());
-    return of_pairs(pairs, grid[0], grid[1]);
+    const auto cells = [&](const Edges& edges) {
+      return cast<Index>(edges.queries_) * grid[1] + cast<Index>(edges.keys_);
+    };
+    PoolVector<Id> queries, keys;
+    for (const auto cell : detail::distinct(concat({cells(a), cells(b)})))
+      queries.push_back(static_cast<Id>(cell / grid[1])), keys.push_back(static_cast<Id>(cell % grid[1]));
+    return of_lists(queries, keys, grid[0], grid[1]);
   }
 
   /// Self-attention over `length` positions, in which `keys_of(query, add)` calls `add(key)` for each of its keys.
@@ -47,18 +57,17 @@ class Edges {
     constexpr Index limit = std::numeric_limits<std::int32_t>::max();
     if (length < 0 || length > limit / std::max<Index>(most_each, 1))
       fail(op, "a length of ", length, " with ", most_each, " keys each is not from 0 to 2^31 - 1 edges");
-    std::vector<Pair> pairs;
-    for (std::int32_t query = 0; query < length; ++query)
-      keys_of(Index{query}, [&](Index key) { pairs.push_back({query, static_cast<std::int32_t>(key)}); });
-    return of_pairs(pairs, length, length);
+    PoolVector<Id> queries, keys;
+    for (Id query = 0; query < length; ++query)
+      keys_of(Index{query}, [&](Index key) { queries.push_back(query), keys.push_back(static_cast<Id>(key)); });
+    return of_lists(queries, keys, length, length);
   }
 
  private:
-  using Pair = std::array<std::int32_t, 2>;
+  using Id = typename Ids::ElementType;
 
-  static Edges of_pairs(const std::vector<Pair>& pairs, Index query_count, Index key_count) {
-    return {Ids::from({std::ssize(pairs)}, pairs | std::views::elements<0>),
-            Ids::from({std::ssize(pairs)}, pairs | std::views::elements<1>), query_count, key_count};
+  static Edges of_lists(const PoolVector<Id>& queries, const PoolVector<Id>& keys, Index query_count, Index key_count) {
+    return {Ids::from({std::ssize(queries)}, queries), Ids::from({std::ssize(keys)}, keys), query_count, key_count};
   }
 
   /// A copy, so that later writes to the caller's tensor cannot put it at odds with the sorted order.
@@ -98,17 +107,16 @@ Edges<B> strided_edges(Index length, Index stride, EdgePattern options = {}) {
   });
 }
 
-/// The positions in `tokens` see every key, and every query sees them.
+/// The tokens at `positions` see every key, and every query sees them.
 template <class B = Cpu>
-Edges<B> global_edges(Index length, std::vector<Index> tokens, EdgePattern options = {}) {
-  std::ranges::sort(tokens);
-  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+Edges<B> global_edges(Index length, const std::vector<Index>& positions, EdgePattern options = {}) {
+  const auto tokens = detail::distinct(Tensor<Index, B>::from({std::ssize(positions)}, positions));
   for (const Index token : tokens)
     if (token < 0 || token >= length)
       fail("global_edges", "token ", token, " is not one of the ", length, " positions");
   return Edges<B>::pattern("global_edges", length, 2 * std::ssize(tokens), [&](Index query, const auto& add) {
     const Index end = options.causal ? query + 1 : length;
-    if (std::ranges::binary_search(tokens, query)) {
+    if (std::binary_search(tokens.begin(), tokens.end(), query)) {
       for (Index key = 0; key < end; ++key) add(key);
     } else {
       for (const Index key : tokens)

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <pullback/ops/activations.hpp>
+#include <pullback/ops/creation.hpp>
 #include <pullback/ops/softmax.hpp>
 
 namespace pullback {
@@ -59,7 +60,7 @@ TensorLike<std::int32_t, X> best_in_best_groups(const X& scores, const RouteOpti
   const Ids best = top_k_indices(sum(top_k(grouped, options.group_top_k).values, -1), options.top_groups);
   // In ascending order, so that ties still go to the lower id.
   const Ids firsts = unsqueeze(sort(best).values, -1) * each;
-  const Ids offered = flatten(firsts + Ids::from({each}, std::views::iota(Index{0}, each)), -2);
+  const Ids offered = flatten(firsts + arange<std::int32_t, typename X::BackendType>(each), -2);
   return gather(offered, -1, top_k_indices(gather(scores, -1, offered), options.top_k));
 }
 
