@@ -38,10 +38,10 @@ struct RowLosses {
   Tensor<W, B> define(const Tensor<W, B>& logits, const Tensor<std::int64_t, B>& targets,
                       const AnyTensor& class_weights) const {
     const Tensor<bool, B> is_live = unsqueeze(targets != plan.ignore_index, -1);
-    Tensor<W, B> surprise = -log_softmax(where(is_live, logits, 0));
-    if (class_weights.defined()) surprise = surprise * Tensor<W, B>(class_weights);
-    Tensor<W, B> losses = (1 - plan.smoothing) * gather(surprise, -1, where(is_live, unsqueeze(targets, -1), 0));
-    if (plan.smoothing > 0) losses = losses + plan.smoothing * mean(surprise, -1, keep_dims);
+    Tensor<W, B> terms = log_softmax(where(is_live, logits, 0));
+    if (class_weights.defined()) terms = terms * Tensor<W, B>(class_weights);
+    Tensor<W, B> losses = (plan.smoothing - 1) * gather(terms, -1, where(is_live, unsqueeze(targets, -1), 0));
+    if (plan.smoothing > 0) losses = losses - plan.smoothing * mean(terms, -1, keep_dims);
     return squeeze(where(is_live, losses, 0), -1);
   }
 

@@ -15,6 +15,23 @@ struct ExpOfDifference {
   }
 };
 
+/// x less a row's greatest value, and then the logarithm of its sum, which the first would swallow.
+struct LessBoth {
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(X x, X greatest, X log_sum) const {
+    return x - greatest - log_sum;
+  }
+};
+
+/// A softmax's gradient, given the sum along the axis of y dy; or of dy, where y holds logarithms.
+struct SoftmaxSlope {
+  bool is_log;
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(X y, X dy, X total) const {
+    return is_log ? dy - pullback::exp(y) * total : y * (dy - total);
+  }
+};
+
 template <class X>
 struct SoftmaxResult {
   using Gives = SoftmaxPlan::Gives;
@@ -27,15 +44,20 @@ struct SoftmaxResult {
   UnaryBackward<X> backward(const X& dy) const {
     const X& y = saved_output.get("softmax");
     if (plan.gives == Gives::LogSumExp) return {probabilities() * dy};
+    if (pullback::is_tracked("softmax", y, dy)) {
+      const X p = probabilities(), g = cast<W>(dy);
+      return {plan.gives == Gives::Probabilities ? p * (g - total(p * g)) : g - p * total(g)};
+    }
     if constexpr (HasFused<SoftmaxPlan, typename X::BackendType>) {
-      if (y.size() > 0 && y.strides()[plan.axis] == 1 && !pullback::is_tracked("softmax", y, dy)) {
+      if (y.size() > 0 && y.strides()[plan.axis] == 1) {
         const X dx = X::empty(y.layout(), y.dtype());
         Fused<SoftmaxPlan, typename X::BackendType>::template backward<W>(plan, y.view(), dy.view(), dx.view());
         return {dx};
       }
     }
-    const X p = probabilities(), g = cast<W>(dy);
-    return {plan.gives == Gives::Probabilities ? p * (g - total(p * g)) : g - p * total(g)};
+    const bool is_log = plan.gives == Gives::LogProbabilities;
+    const X sums = total(is_log ? dy : elementwise<X>("softmax", dtype_of<W>, Times{}, y, dy));
+    return {elementwise<X>("softmax", y.dtype(), SoftmaxSlope{is_log}, y, dy, sums)};
   }
 
   X tangent(const X& dx) const {
@@ -85,10 +107,12 @@ struct Softmax {
         return y;
       }
     }
-    const X wide = cast<W>(x), greatest = max(wide, plan.axis, keep_dims);
-    const X exponentials = map(ExpOfDifference{}, wide, greatest), total = sum(exponentials, plan.axis, keep_dims);
+    const X greatest = cast<W>(max(x, plan.axis, keep_dims));
+    const X exponentials = elementwise<X>(name, dtype_of<W>, ExpOfDifference{}, x, greatest);
+    const X total = sum(exponentials, plan.axis, keep_dims);
     if (is_sum) return where(abs(greatest) == std::numeric_limits<W>::infinity(), greatest, greatest + log(total));
-    return retype(plan.gives == Gives::Probabilities ? exponentials / total : wide - greatest - log(total), type);
+    if (plan.gives == Gives::Probabilities) return elementwise<X>(name, type, Over{}, exponentials, total);
+    return elementwise<X>(name, type, LessBoth{}, x, greatest, log(total));
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backend/cpu/backend.hpp>
+#include <pullback/backend/cpu/dense_rows.hpp>
 #include <pullback/backend/plans/softmax.hpp>
 
 namespace pullback {
@@ -10,7 +11,7 @@ namespace cpu::inline PULLBACK_ISA::softmax_detail {
 /// to[j] = f(pack at j of each row)
 template <Wide W, class F, class... Sources>
 PULLBACK_INLINE void map_row(W* to, Index width, const F& f, const Sources*... from) {
-  for (Index j = 0; j < width; j += lanes<W>) store(to + j, f(load(from + j, width - j)...), width - j);
+  for_each_pack<W>(width, [&](Index j, Index left) { store(to + j, f(load(from + j, left)...), left); });
 }
 
 /// The greatest value of a row, and the sum of e^(x - greatest). They stay apart, as a large first would swallow the
@@ -38,16 +39,28 @@ struct Normaliser {
   }
 };
 
-/// Calls `f(row, buffers)` for each row, with three buffers of a row's width.
+/// Calls `f(i, first, second, result)` with row i of each as an array of W. `second` may be absent, and then its array
+/// is scratch. Rows of another type or stride are converted several at a time.
 template <Wide W, class F>
-void for_each_row(const Rows& rows, const F& f) {
-  const Index width = rows.width();
-  const Chunks chunks = Chunks::balanced(rows.count(), 4096 / width);
-  const Crew crew(chunks.count(), rows.count() * (width + 40));
-  const PerWorker<W> first(crew, width), second(crew, width), third(crew, width);
+void map_rows(const Rows& first, const Rows& second, const Rows& result, const F& f) {
+  const Index width = first.width();
+  const Chunks chunks = Chunks::balanced(first.count(), 2048 / width);
+  const Crew crew(chunks.count(), first.count() * (width + 40));
+  const Index step =
+      first.are_evenly_spaced() && second.are_evenly_spaced() && result.are_evenly_spaced() ? chunks.length : 1;
+  const Index room = round_up(step * width, 16);
+  const PerWorker<W> buffers(crew, 3 * room);
   crew.run([&](Index chunk, int worker) {
-    for (Index i = chunks.begin(chunk); i < chunks.end(chunk); ++i)
-      f(i, std::array{first[worker], second[worker], third[worker]});
+    W* const buffer = buffers[worker];
+    for (Index begin = chunks.begin(chunk); begin < chunks.end(chunk); begin += step) {
+      const Index count = std::min(step, chunks.end(chunk) - begin);
+      const Matrix a = as_plain(first.range(begin, count), buffer), target = result.range(begin, count);
+      const Matrix b = second.count() > 0 ? as_plain(second.range(begin, count), buffer + room)
+                                          : Matrix::of(buffer + room, count, width, 0);
+      const Matrix to = result.holds<W>() ? target : Matrix::of(buffer + 2 * room, count, target.cols, target.cols);
+      for (Index i = 0; i < count; ++i) f(begin + i, a.row<W>(i), b.row<W>(i), to.row<W>(i));
+      if (to.data != target.data) copy(to, target);
+    }
   });
 }
 
@@ -56,9 +69,7 @@ void softmax(const SoftmaxPlan& plan, View in, View out) {
   using Gives = SoftmaxPlan::Gives;
   const Rows xs(in, plan.axis), ys(out, plan.axis);
   const Index width = xs.width();
-  for_each_row<W>(xs, [&](Index i, std::array<W*, 3> buffers) {
-    const W* x = xs.read(i, buffers[0]);
-    W* const y = ys.target(i, buffers[1]);
+  map_rows<W>(xs, Rows(View{}), ys, [&](Index, const W* x, W*, W* y) {
     const Normaliser<W> n(x, width, plan.gives == Gives::Probabilities ? y : nullptr);
     if (plan.gives == Gives::Probabilities) {
       map_row(y, width, [scale = 1 / n.sum](Pack<W> e) { return e * scale; }, y);
@@ -67,7 +78,6 @@ void softmax(const SoftmaxPlan& plan, View in, View out) {
     } else {
       *y = std::isinf(n.greatest) ? reduce_row<Reduction::Max>(x, width) : n.greatest + std::log(n.sum);
     }
-    ys.write(i, y);
   });
 }
 
@@ -75,16 +85,13 @@ template <Wide W>
 void softmax_backward(const SoftmaxPlan& plan, View out, View d_out, View d_in) {
   const Rows ys(out, plan.axis), dys(d_out, plan.axis), dxs(d_in, plan.axis);
   const Index width = ys.width();
-  for_each_row<W>(ys, [&](Index i, std::array<W*, 3> buffers) PULLBACK_FLATTEN {
-    const W *y = ys.read(i, buffers[0]), *dy = dys.read(i, buffers[1]);
-    W* const dx = dxs.target(i, buffers[2]);
+  map_rows<W>(ys, dys, dxs, [&](Index, const W* y, const W* dy, W* dx) PULLBACK_FLATTEN {
     if (plan.gives == SoftmaxPlan::Gives::Probabilities) {
       map_row(dx, width, [mean = dot(y, dy, width)](Pack<W> p, Pack<W> g) { return p * (g - mean); }, y, dy);
     } else {
       const W total = reduce_row<Reduction::Sum>(dy, width);
       map_row(dx, width, [total](Pack<W> log_p, Pack<W> g) { return g - exp_nonpositive(log_p) * total; }, y, dy);
     }
-    dxs.write(i, dx);
   });
 }
 
@@ -128,20 +135,21 @@ void cross_entropy(const CrossEntropyPlan& plan, View logits, View targets, View
   const Rows xs(logits);
   const Index width = xs.width();
   const Labels<W> labels(plan, targets, weights, width);
-  for_each_row<W>(xs, [&](Index i, std::array<W*, 3> buffers) {
-    W& loss = losses.as<W>()[i] = 0;
-    W* const saved = statistics.as<W>() + 2 * i;
-    saved[0] = saved[1] = 0;
-    if (labels.is_ignored(i)) return;
-    const W* x = xs.read(i, buffers[0]);
-    const Normaliser<W> n(x, width, nullptr);
-    saved[0] = n.greatest;
-    saved[1] = n.sum;
-    loss = labels.mass(i) * std::log(n.sum) + labels.hot(i) * (n.greatest - x[labels.target(i)]);
-    if (!labels.is_smoothed()) return;
-    map_row(buffers[1], width, [&](Pack<W> value) { return n.greatest - value; }, x);
-    loss += labels.spread() * dot(buffers[1], labels.weights(), width);
-  });
+  const Layout column = Layout::row_major({xs.count(), 1});
+  map_rows<W>(xs, Rows(View{}), Rows({losses.data, losses.type, &column}),
+              [&](Index i, const W* x, W* spare, W* result) {
+                W& loss = *result = 0;
+                W* const saved = statistics.as<W>() + 2 * i;
+                saved[0] = saved[1] = 0;
+                if (labels.is_ignored(i)) return;
+                const Normaliser<W> n(x, width, nullptr);
+                saved[0] = n.greatest;
+                saved[1] = n.sum;
+                loss = labels.mass(i) * std::log(n.sum) + labels.hot(i) * (n.greatest - x[labels.target(i)]);
+                if (!labels.is_smoothed()) return;
+                map_row(spare, width, [&](Pack<W> value) { return n.greatest - value; }, x);
+                loss += labels.spread() * dot(spare, labels.weights(), width);
+              });
 }
 
 template <Wide W>
@@ -152,20 +160,18 @@ void cross_entropy_backward(const CrossEntropyPlan& plan, View logits, View targ
   const Labels<W> labels(plan, targets, weights, width);
   const Scratch<W> dy(xs.count());
   copy_to_array(d_losses, dy.data());
-  for_each_row<W>(xs, [&](Index i, std::array<W*, 3> buffers) PULLBACK_FLATTEN {
-    W* const dx = dxs.target(i, buffers[1]);
+  map_rows<W>(xs, Rows(View{}), dxs, [&](Index i, const W* row, W*, W* dx) PULLBACK_FLATTEN {
     if (labels.is_ignored(i)) {
       std::fill_n(dx, width, W{0});
     } else {
       const W greatest = statistics.as<W>()[2 * i], scale = dy[i] * labels.mass(i) / statistics.as<W>()[2 * i + 1];
-      map_row(dx, width, [=](Pack<W> x) { return exp_nonpositive(x - greatest) * scale; }, xs.read(i, buffers[0]));
+      map_row(dx, width, [=](Pack<W> x) { return exp_nonpositive(x - greatest) * scale; }, row);
       if (labels.is_smoothed())
         map_row(
             dx, width, [s = -dy[i] * labels.spread()](Pack<W> g, Pack<W> w) { return fma(w, s, g); }, dx,
             labels.weights());
       dx[labels.target(i)] -= dy[i] * labels.hot(i);
     }
-    dxs.write(i, dx);
   });
 }
 
