@@ -203,6 +203,7 @@ TEST_CASE("exact cases come out exact") {
   const auto x = Floats::from({4}, {-2, 0, INFINITY, NAN});
   CHECK(near(pb::sign(x), {-1, 0, 1, NAN}, 0));
   CHECK(near(pb::clamp(x, -1, 1), {-1, 0, 1, NAN}, 0));
+  CHECK(near(pb::clamp(x, NAN, 1), {NAN, NAN, NAN, NAN}, 0));
   CHECK(near(pb::clamp(1, x, 3), {1, 1, 3, NAN}, 0));
   CHECK(near(pb::isnan(x), {0, 0, 0, 1}, 0));
   CHECK(near(pb::isinf(-x), {0, 0, 1, 0}, 0));

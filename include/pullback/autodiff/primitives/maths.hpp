@@ -252,6 +252,18 @@ struct Clamp {
   }
 };
 
+/// Clamp between two numbers, in a third of the steps.
+struct ClampBetween {
+  static constexpr std::string_view name = "clamp";
+  double low, high;
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
+    if (low != low || high != high) return x * constant<X>(low + high);
+    const X raised = where(x < constant<X>(low), constant<X>(low), x);
+    return where(raised > constant<X>(high), constant<X>(high), raised);
+  }
+};
+
 template <bool Infinite>
 struct SizeIs {
   template <class X>
@@ -313,7 +325,9 @@ PULLBACK_HOST_DEVICE Evaluated<X, Y> minimum(const X& a, const Y& b) {
 template <class X, class Low, class High>
   requires Elementwise<X, Low, High>
 PULLBACK_HOST_DEVICE Evaluated<X, Low, High> clamp(const X& x, const Low& low, const High& high) {
-  return evaluate(detail::Clamp{}, x, low, high);
+  if constexpr (RealOperand<X> && Number<Low> && Number<High>)
+    return evaluate(detail::ClampBetween{static_cast<double>(low), static_cast<double>(high)}, x);
+  else return evaluate(detail::Clamp{}, x, low, high);
 }
 
 template <class Y, class X>
