@@ -23,6 +23,11 @@ void add_channel_rows(const std::string& name, const pb::Shape& shape) {
                  [=]<class T>(T) { return forward_and_backward(pb::nn::GroupNorm<>(8, shape[1]), leaf<T>(shape)); });
   add_both_types("batch_norm/" + name,
                  [=]<class T>(T) { return forward_and_backward(pb::nn::BatchNorm<>(shape[1]), leaf<T>(shape)); });
+  add_both_types("frozen_batch_norm/" + name, [=]<class T>(T) {
+    pb::nn::BatchNorm<> layer(shape[1]);
+    layer.training = false;
+    return forward_and_backward(layer, leaf<T>(shape));
+  });
 }
 
 const Rows rows([] {

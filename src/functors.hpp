@@ -44,8 +44,8 @@ void install_functors() {
     PULLBACK_BUILT_IN_MAPS(PULLBACK_INSTALL_MAP, W)
 #undef PULLBACK_INSTALL_MAP
     install_loops<W, 1, 1, ScaleAndShift<W>, Stretch<W>, SizeIs<true>, SizeIs<false>>();
-    install_loops<W, 2, 1, Plus, Minus, BoxMuller<W>, KeepOrDrop<W>, AngleAt, MoveTowards<W>, MuonRule::Heading<W>,
-                  MuonRule::Blend<W>>();
+    install_loops<W, 2, 1, Plus, Minus, BoxMuller<W>, KeepOrDrop<W>, AngleAt, MoveTowards<W>, MuonRule::Blend<W>>();
+    install_loops<W, 3, 1, LessBoth, SoftmaxSlope, MuonRule::Heading<W>>();
     install_loops<W, 1, 2, CosAndSin>();
     install_rule<W, AdamRule<true>>();
     install_rule<W, AdamRule<false>>();

@@ -213,6 +213,8 @@ def all_rows():
         for label, shape in CHANNEL_SHAPES.items():
             yield f"group_norm/{label}/{suffix}", partial(norm, partial(torch.nn.GroupNorm, 8, shape[1]), shape, dtype)
             yield f"batch_norm/{label}/{suffix}", partial(norm, partial(torch.nn.BatchNorm1d, shape[1]), shape, dtype)
+            frozen = partial(lambda channels: torch.nn.BatchNorm1d(channels).eval(), shape[1])
+            yield f"frozen_batch_norm/{label}/{suffix}", partial(norm, frozen, shape, dtype)
         yield f"load_safetensors/weights/{suffix}", partial(load_safetensors, dtype)
     for label, size in SIZES.items():
         for name, op in IN_ALL_MODES.items():

@@ -98,6 +98,12 @@ TEST_CASE("GroupNorm and BatchNorm agree with PyTorch") {
   CHECK_FAILS_WITH("two values or more", nn::BatchNorm<>(2)(pb::Tensor<>::zeros({1, 2})));
 }
 
+TEST_CASE("BatchNorm keeps statistics of values too large for its kernel") {
+  const nn::BatchNorm<> layer(1, {.momentum = 1});
+  CHECK(near(layer(pb::Tensor<>::from({2, 1}, {1e12F, 5e12F})), {-1, 1}));
+  CHECK((near(layer.running_mean / 1e12, {3}) && near(layer.running_var / 1e24, {8})));
+}
+
 TEST_CASE("a checkpoint updates BatchNorm's statistics once") {
   const nn::BatchNorm<> layer(1);
   const auto x = leaf({2, 1}, {1, 5});

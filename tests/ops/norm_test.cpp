@@ -1,4 +1,4 @@
-#include <pullback/ops/norm.hpp>
+#include <pullback/ops/channel_norm.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::norm {
@@ -22,6 +22,39 @@ TEST_CASE("the norms in every mode") {
       ++i;
       check_op(norm_with(centers, 1e-5), input(shape), weight({shape[-1]}).only_if(i % 3 != 0),
                weight({shape[-1]}).only_if(i % 5 != 0));
+    }
+  }
+}
+
+auto channel_norm_with(pb::Index groups) {
+  return [=](auto x, auto w, auto b) { return pb::detail::channel_norm({{1e-5, groups}}, x, w, b); };
+}
+
+TEST_CASE("the channel norms in every mode") {
+  for (int i = 0; const pb::Shape& shape :
+                  {pb::Shape{5, 6}, {301, 34}, {1, 4, 3, 7}, {3, 6, between(65, 99)}, {9, 8, 700}, {0, 4, 3}}) {
+    for (const pb::Index groups : {0, 2}) {
+      ++i;
+      check_op(channel_norm_with(groups), input(shape), weight({shape[1]}).only_if(i % 3 != 0),
+               weight({shape[1]}).only_if(i % 5 != 0));
+    }
+  }
+}
+
+TEST_CASE("a frozen channel norm in every mode") {
+  const auto moments = random_values({6, 4}, 0.5, 2) * pb::Tensor<double>::from({4}, {1, 0, 1, 1});
+  const auto frozen = [&](auto x, auto w, auto b) {
+    return pb::detail::channel_norm({{1e-5, 0, true}, pb::cast<typename decltype(x)::WorkType>(moments)}, x, w, b);
+  };
+  for (const pb::Shape& shape : {pb::Shape{5, 6}, {3, 6, 37}}) check_op(frozen, input(shape), weight({6}), weight({6}));
+}
+
+TEST_CASE("the channel norms survive huge values and a large mean") {
+  const pb::Tensor<> absent;
+  for (const pb::Shape& shape : {pb::Shape{2, 1}, {1, 1, 2}}) {
+    for (const auto& values : {std::array{3e30F, 4e30F}, std::array{1e7F, 1e7F + 1}}) {
+      const auto x = pb::Tensor<>::from(shape, values);
+      CHECK(near(pb::detail::channel_norm({{0, 0}}, x, absent, absent), {-1, 1}));
     }
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/nn/norms.hpp>
+#include <pullback/ops/statistics.hpp>
 
 namespace pullback::nn {
 
@@ -39,36 +40,45 @@ struct BatchNorm : Norm<T, B> {
   template <ActivationFor<T, B> X>
   X operator()(const X& x) const {
     this->require_channels(name, x.shape(), running_mean.size());
-    const Values wide = cast<Work<T>>(x);
-    return cast<typename X::ElementType>(this->scale_channels(training ? by_batch(wide) : by_history(wide)));
+    return training ? by_batch(x) : by_history(x);
   }
 
  private:
   using Values = Tensor<Work<T>, B>;
   static constexpr std::string_view name = "BatchNorm";
 
-  Values by_history(const Values& x) const {
-    const Values rstd = 1 / sqrt(this->per_channel(running_var, x.rank()) + this->eps);
-    return (x - this->per_channel(running_mean, x.rank())) * rstd;
+  template <class X>
+  X by_history(const X& x) const {
+    if (is_tracked(name, running_mean, running_var))
+      fail(name, "the running statistics have no gradient, but a tape tracks them");
+    const Values center = running_mean, spread = running_var;
+    const Values moments = stack({center, Values::zeros(center.shape()), Values(rsqrt(spread + this->eps)), spread}, 1);
+    return detail::channel_norm({{this->eps, 0, true}, moments}, x, this->weight, this->bias);
   }
 
-  Values by_batch(const Values& x) const {
-    if (x.shape().without(1).product() < 2)
-      fail(name, "needs two values or more in each channel to train, but the input is ", x.shape());
-    const Values by_channel = transpose(x, 0, 1), rows = flatten(by_channel, 1);
-    const Values normalized = layer_norm(rows, {.eps = this->eps});
-    if (!is_recomputing()) remember(rows);
-    return transpose(reshape(normalized, by_channel.shape()), 0, 1);
-  }
-
-  void remember(const Values& rows) const {
+  template <class X>
+  X by_batch(const X& x) const {
+    const Index count = x.shape().without(1).product();
+    if (count < 2) fail(name, "needs two values or more in each channel to train, but the input is ", x.shape());
+    Values moments;
+    X y = detail::channel_norm({{this->eps, 0}, {}, &moments}, x, this->weight, this->bias);
+    if (is_recomputing()) return y;
     const NoGrad statistics_are_constants;
-    const Values center = mean(rows, 1), deviations = rows - unsqueeze(center, 1);
-    const Values variance = sum(deviations * deviations, 1) / (rows.size(1) - 1);
+    const double unbias = static_cast<double>(count) / static_cast<double>(count - 1);
+    if (moments.defined()) {
+      remember(select(moments, 1, 0), select(moments, 1, 3) * unbias);
+    } else {
+      const Values rows = flatten(transpose(cast<Work<T>>(x), 0, 1), 1);
+      remember(mean(rows, 1), variance(rows, 1));
+    }
+    return y;
+  }
+
+  void remember(const Values& center, const Values& spread) const {
     num_batches_tracked.assign(num_batches_tracked + 1);
     const double share = momentum ? *momentum : 1 / static_cast<double>(num_batches_tracked.item());
     running_mean.assign(running_mean * (1 - share) + center * share);
-    running_var.assign(running_var * (1 - share) + variance * share);
+    running_var.assign(running_var * (1 - share) + spread * share);
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/nn/layer.hpp>
-#include <pullback/ops/norm.hpp>
+#include <pullback/ops/channel_norm.hpp>
 
 namespace pullback::nn {
 
@@ -34,22 +34,9 @@ struct Norm {
   void visit(auto&& member) { member("weight", weight), member("bias", bias); }
 
  protected:
-  using Values = Tensor<Work<T>, B>;
-
   static void require_channels(std::string_view layer, const Shape& shape, Index channels) {
     if (shape.size() < 2 || shape[1] != channels)
       fail(layer, "the input must be [batch,", channels, ",...], but is ", shape);
-  }
-
-  /// One value for each channel, shaped to broadcast over [batch,channels,...] of this rank.
-  static Values per_channel(const Operand<Work<T>, B>& values, int rank) {
-    return reshape(cast<Work<T>>(values), Dims::filled(rank - 1, 1).with(0, values.size()));
-  }
-
-  /// Applies the weight and bias to [batch,channels,...].
-  Values scale_channels(const Values& x) const {
-    const Values scaled = weight.defined() ? x * per_channel(weight, x.rank()) : x;
-    return bias.defined() ? scaled + per_channel(bias, x.rank()) : scaled;
   }
 };
 
@@ -91,9 +78,7 @@ struct GroupNorm : Norm<T, B> {
   template <ActivationFor<T, B> X>
   X operator()(const X& x) const {
     this->require_channels("GroupNorm", x.shape(), channels);
-    const auto rows = reshape(cast<Work<T>>(x), {x.size(0), groups, x.shape().without(0).product() / groups});
-    return cast<typename X::ElementType>(
-        this->scale_channels(reshape(layer_norm(rows, {.eps = this->eps}), x.shape())));
+    return detail::channel_norm({{this->eps, groups}}, x, this->weight, this->bias);
   }
 };
 

@@ -40,7 +40,7 @@ Standardized<X> standardize(const Op& op, const X& x) {
   const X floor = lift<X>(std::sqrt(op.eps));
   const X unit = x.size() == 0 ? floor : maximum(max(abs(detach(centered)), -1, keep_dims), floor);
   const X scaled = centered / unit, root_eps = floor / unit;
-  const X deviation = sqrt(X(mean(scaled * scaled, -1, keep_dims)) + root_eps * root_eps);
+  const X deviation = sqrt(X(mean(square(scaled), -1, keep_dims)) + root_eps * root_eps);
   return {scaled / deviation, 1 / (deviation * unit), row_mean};
 }
 
@@ -50,11 +50,15 @@ X define_norm(const Op& op, const X& x, const X& weight, const X& bias) {
   return add_defined(weight.defined() ? normalized * weight : normalized, bias);
 }
 
+inline void check_eps(std::string_view op, double eps) {
+  if (!(eps >= 0 && eps <= std::numeric_limits<float>::max()))
+    fail(op, "eps must be a finite float that is not negative, but is ", eps);
+}
+
 inline void check_norm(std::string_view op, double eps, const AnyTensor& x, const AnyTensor& weight,
                        const AnyTensor& bias) {
   require_untracked(op, x, weight, bias);
-  if (!(eps >= 0 && eps <= std::numeric_limits<float>::max()))
-    fail(op, "eps must be a finite float that is not negative, but is ", eps);
+  check_eps(op, eps);
   if (x.rank() == 0) fail(op, "the input needs an axis to normalize over, but its shape is []");
   for (const auto& [role, given] : {std::pair{"weight", &weight}, std::pair{"bias", &bias}})
     if (given->defined() && given->shape() != Shape{x.size(-1)})

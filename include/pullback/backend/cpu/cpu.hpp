@@ -5,6 +5,7 @@
 
 #ifndef PULLBACK_COMPILED
 #include <pullback/backend/cpu/attention.hpp>
+#include <pullback/backend/cpu/channel_norm.hpp>
 #include <pullback/backend/cpu/combine.hpp>
 #include <pullback/backend/cpu/conv1d.hpp>
 #include <pullback/backend/cpu/edge_attention.hpp>

@@ -4,6 +4,7 @@
 
 #include <pullback/backend/cpu/functor_loop.hpp>
 #include <pullback/backend/plans/attention.hpp>
+#include <pullback/backend/plans/channel_norm.hpp>
 #include <pullback/backend/plans/conv1d.hpp>
 #include <pullback/backend/plans/edge_attention.hpp>
 #include <pullback/backend/plans/experts.hpp>
@@ -87,9 +88,9 @@ struct PlanList {
   static constexpr bool has = (std::same_as<Plan, Plans> || ...);
 };
 
-using PrebuiltPlans =
-    PlanList<AttentionPlan, CombinePlan, Conv1dPlan, CrossEntropyPlan, EdgeAttentionPlan, ExpertProjectionPlan,
-             NormPlan<false>, NormPlan<true>, PoolingPlan, RopePlan, SoftmaxPlan, SwiGluExpertsPlan>;
+using PrebuiltPlans = PlanList<AttentionPlan, ChannelNormPlan, CombinePlan, Conv1dPlan, CrossEntropyPlan,
+                               EdgeAttentionPlan, ExpertProjectionPlan, NormPlan<false>, NormPlan<true>, PoolingPlan,
+                               RopePlan, SoftmaxPlan, SwiGluExpertsPlan>;
 
 /// The members of Fused<Plan, Cpu>. `P` puts off naming a pass that the plan may not have.
 template <class Plan>
