@@ -43,7 +43,7 @@ class PyTorch(Child):
 
 def allocators():
     """The environment for each. Neither is the faster on every row."""
-    library = ctypes.util.find_library("tcmalloc_minimal") or sys.exit("tcmalloc is needed: install libtcmalloc-minimal4")
+    library = ctypes.util.find_library("tcmalloc_minimal") or sys.exit("install tcmalloc: libtcmalloc-minimal4")
     return {"glibc": {}, "tcmalloc": {"LD_PRELOAD": library, "THP_MEM_ALLOC_ENABLE": "1"}}
 
 
@@ -52,10 +52,10 @@ def our_rows(binary):
     return {name.removesuffix("/real_time") for name in listing.split()}
 
 
-def run_ours(binary, row):
+def run_ours(row, flags):
     """Google Benchmark's record of one row, with its seconds and the process's peak memory."""
-    only = f"--benchmark_filter=^{re.escape(row)}(/real_time)?$"
-    output, peak_bytes = Child(binary, only, "--benchmark_format=json").finish()
+    only, duration = f"--benchmark_filter=^{re.escape(row)}(/real_time)?$", f"--benchmark_min_time={flags.seconds}"
+    output, peak_bytes = Child(flags.binary, only, duration, "--benchmark_format=json").finish()
     (record,) = json.loads(output)["benchmarks"]
     return record | {"seconds": record["real_time"] * SECONDS_PER_UNIT[record["time_unit"]], "bytes": peak_bytes}
 
@@ -76,9 +76,9 @@ def compare(row, peers, flags):
     """Round by round: ours, then every way of PyTorch's under each allocator. Each side keeps its best."""
     ours, peaks, times = [], [], {}
     for _ in range(flags.rounds):
-        ours.append(run_ours(flags.binary, row))
+        ours.append(run_ours(row, flags))
         if report.shape_of(row) in report.PEAK_SHAPES and (peak := f"peak/{report.type_of(row)}") in flags.available:
-            peaks.append(run_ours(flags.binary, peak)["FLOP/s"])
+            peaks.append(run_ours(peak, flags)["FLOP/s"])
         sizes = sizes_in(ours[0]["label"]) if row in report.MAIN_ROWS else None
         for allocator, peer in peers.items():
             if len(ours) == 1:
@@ -102,19 +102,21 @@ def compare(row, peers, flags):
 def main():
     parser = argparse.ArgumentParser(prog="bench/compare [NAME]", description=__doc__)
     parser.add_argument("binary", help=argparse.SUPPRESS)
+    parser.add_argument("--general", action="store_true", help="the hundreds of rows of general.py, not the main ones")
     parser.add_argument("--filter", default="", metavar="REGEX", help="only the rows whose names hold a match")
     parser.add_argument("--eager", action="store_true", help="deny PyTorch torch.compile, for a quick look")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each way in a round (default: %(default)s)")
-    parser.add_argument("--json", type=Path, default=HERE.parents[1] / "build/compare.json", help="(default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each timing in a round (default: %(default)s)")
+    parser.add_argument("--json", type=Path, help="for the results (default: build/compare.json, or build/general.json)")
     flags = parser.parse_args()
     if flags.rounds < 1:
         parser.error("--rounds must be at least 1")
+    flags.json = flags.json or HERE.parents[1] / "build" / ("general.json" if flags.general else "compare.json")
     flags.available = our_rows(flags.binary)
 
     peers = {name: PyTorch(environment) for name, environment in allocators().items()}
     general = [peer.ask("general_rows") for peer in peers.values()][0]  # no timing starts until both have loaded
-    wanted = [row for row in report.MAIN_ROWS + general if re.search(flags.filter, row)]
+    wanted = [row for row in (general if flags.general else report.MAIN_ROWS) if re.search(flags.filter, row)]
     rows = [row for row in wanted if row in flags.available] or sys.exit("no row of these benchmarks matches")
     if len(rows) < len(wanted):
         print(f"{len(wanted) - len(rows)} of the {len(wanted)} rows are not in {flags.binary}", file=sys.stderr)

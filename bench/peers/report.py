@@ -26,11 +26,11 @@ MEMORY_SHAPES = "step/hybrid", "step/llama"
 
 
 def shape_of(row):
-    return re.sub(f"/({'|'.join(TYPES)})$", "", row)
+    return row.rpartition("/")[0]
 
 
 def type_of(row):
-    return "bf16" if row.endswith("/bf16") else "f32"
+    return row.rpartition("/")[2]
 
 
 def ratio(result):
@@ -43,23 +43,27 @@ def milliseconds(seconds):
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
+def mean_and_worst(results, rows):
+    """The geometric mean of the rows' ratios, and the least with its row."""
+    ratios = {row: ratio(results[row]) for row in rows}
+    worst = min(ratios, key=ratios.get)
+    return f"{geometric_mean(ratios.values()):.2f}", f"{ratios[worst]:.2f}, on {worst}"
+
+
 def summary(results):
     """The headline figures, as sentences."""
     general = [row for row in results if row not in MAIN_ROWS]
     for title, group in ("rows of the four ops", OP_ROWS), ("general rows", general):
-        if ratios := {row: ratio(results[row]) for row in group if row in results}:
-            count = len(group) if len(ratios) == len(group) else f"{len(ratios)} of the {len(group)}"
-            worst = min(ratios, key=ratios.get)
-            yield (
-                f"Over {count} {title}, the geometric mean is {geometric_mean(ratios.values()):.2f} times PyTorch's "
-                f"speed, and the worst is {ratios[worst]:.2f}, on {worst}."
-            )
+        if rows := [row for row in group if row in results]:
+            count = len(group) if rows == group else f"{len(rows)} of the {len(group)}"
+            mean, worst = mean_and_worst(results, rows)
+            yield f"Over {count} {title}, the geometric mean of the ratios is {mean}, and the worst is {worst}."
     for row, result in results.items():
         if "share_of_peak" in result:
             yield f"{row} runs at {result['share_of_peak']:.0%} of the measured arithmetic peak."
         if "peer_bytes" in result:
             ours, theirs = result["our_bytes"] / 1e6, result["peer_bytes"] / 1e6
-            yield f"The process of {row} peaks at {ours:,.0f} MB, which is {ours / theirs:.0%} of PyTorch's {theirs:,.0f}."
+            yield f"{row} peaks at {ours:,.0f} MB, which is {ours / theirs:.0%} of PyTorch's {theirs:,.0f}."
 
 
 def by_shape(results):
@@ -69,15 +73,26 @@ def by_shape(results):
     return shapes
 
 
-def table(results):
-    types = [t for t in TYPES if any(type_of(row) == t for row in results)]
-    lines = ["| Row |" + "".join(f" {t}, ms | PyTorch | Ratio |" for t in types), "|---|" + "--:|" * 3 * len(types)]
-    for shape, typed in by_shape(results).items():
-        cells = [shape]
-        for result in map(typed.get, types):
-            cells += [milliseconds(result["ours"]), milliseconds(result["peer"]), f"{ratio(result):.2f}"] if result else [""] * 3
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+def markdown(header, alignment, rows):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, alignment, *rows])
+
+
+def main_table(results):
+    def cells(result):
+        return milliseconds(result["ours"]), milliseconds(result["peer"]), f"{ratio(result):.2f}"
+
+    header = ["Row", "f32, ms", "PyTorch", "Ratio", "bf16, ms", "PyTorch", "Ratio"]
+    rows = [[shape, *cells(typed["f32"]), *cells(typed["bf16"])] for shape, typed in by_shape(results).items()]
+    return markdown(header, ["---"] + 6 * ["--:"], rows)
+
+
+def general_table(results):
+    """There are too many to list, so a line for each family."""
+    families = {}
+    for row in results:
+        families.setdefault(row.split("/")[0], []).append(row)
+    rows = [[family, str(len(rows)), *mean_and_worst(results, rows)] for family, rows in families.items()]
+    return markdown(["General family", "Rows", "Geometric mean", "Worst"], ["---", "--:", "--:", "---"], rows)
 
 
 def draw(results, path):
@@ -92,7 +107,7 @@ def draw(results, path):
     figure = Figure(figsize=(7.5, 1 + 0.3 * places[-1]), layout="constrained")
     axes = figure.subplots()
     for dtype, label, colour, shift in ("f32", "float", "#1f5fa8", -0.2), ("bf16", "bfloat16", "#e8952e", 0.2):
-        bars = {at + shift: ratio(typed[dtype]) for at, typed in zip(places, shapes.values()) if dtype in typed}
+        bars = {at + shift: ratio(typed[dtype]) for at, typed in zip(places, shapes.values())}
         drawn = axes.barh(list(bars), [r - 1 for r in bars.values()], 0.4, left=1, color=colour, label=label)
         axes.bar_label(drawn, [f"{r:.1f}" for r in bars.values()], padding=2, fontsize=7)
     ratios = [1, *map(ratio, results.values())]
@@ -112,7 +127,9 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(prog="bench/compare publish", description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help='JSON: {row: {"peer": seconds, "ours": seconds, ...}}')
-    results = {row: result for path in parser.parse_args().results for row, result in json.loads(path.read_text()).items()}
+    results = {}
+    for path in parser.parse_args().results:
+        results |= json.loads(path.read_text())
     main_results = {row: results[row] for row in MAIN_ROWS if row in results}
     general = {row: result for row, result in results.items() if row not in MAIN_ROWS}
     if missing := [row for row in MAIN_ROWS if row not in results]:
@@ -120,7 +137,7 @@ def main():
 
     draw(main_results, DOCS / "performance.svg")
     parts = ["![Each row's speed over PyTorch's](performance.svg)", "\n".join(f"- {line}" for line in summary(results))]
-    parts += [table(group) for group in (main_results, general) if group]
+    parts += [main_table(main_results)] + ([general_table(general)] if general else [])
     page = DOCS / "performance.md"
     opening, closing = "<!-- bench/compare publish writes from here -->", "<!-- to here -->"
     before, _, after = re.split(f"{opening}|{closing}", page.read_text())
