@@ -129,7 +129,7 @@ class Plan {
     const Index rows = g.c.rows, unit = in_pairs_ ? 2 : 1;
     // Deep passes spare trips through c, but make blocks narrow, and each block may have to pack a.
     const bool packs_a = !g.a.has_dense_rows();
-    const Index most_depth = streams_b(g) ? 64 : (packs_a ? 576 : 1024) * unit;
+    const Index most_depth = streams_b(g) ? 64 : packs_a ? 576 : 1024 * unit;
     b.pass_depth = g.a.cols;
     if (g.a.cols > most_depth) {
       b.pass_depth = Chunks::balanced(g.a.cols, most_depth, 16).length;
