@@ -35,19 +35,20 @@ Matrix as_units(const Matrix& m, Sum<E>* buffer, Index pitch) {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): indexed with signed counters
 
-/// Stores the sum of each run of Terms lanes, in whole packs. Two packs at a time share the shuffles, in place.
-template <Index Count, Index Terms, class S>
+/// Stores the sum of each pack's lanes, in whole packs. Two packs at a time share the shuffles, in place.
+template <Index Count, int Added = 1, class S>
 PULLBACK_INLINE void store_sums_of_lanes(Pack<S>* packs, S* to) {
-  PULLBACK_UNROLL
-  for (Index i = 0; i < Count; i += Terms == 1 ? 1 : 2) {
-    if constexpr (Terms == 1) {
-      store(to + i * lanes<S>, packs[i]);
-    } else {
+  if constexpr (Added < lanes<S>) {
+    PULLBACK_UNROLL
+    for (Index i = 0; i < Count; i += 2) {
       const Pack<S> a = packs[i], b = packs[std::min(i + 1, Count - 1)];
-      packs[i / 2] = every_other_lane<0>(a, b) + every_other_lane<1>(a, b);
+      packs[i / 2] = unzip<0, Added>(a, b) + unzip<1, Added>(a, b);
     }
+    store_sums_of_lanes<ceil_div(Count, 2), 2 * Added>(packs, to);
+  } else {
+    PULLBACK_UNROLL
+    for (Index i = 0; i < Count; ++i) store(to + i * lanes<S>, packs[i]);
   }
-  if constexpr (Terms > 1) store_sums_of_lanes<ceil_div(Count, 2), Terms / 2>(packs, to);
 }
 
 /// Adds the dot product of row i of `few` and row j of `many` to `to[i * few_step + j * many_step]`, for up to Few
@@ -79,7 +80,7 @@ PULLBACK_NOINLINE void add_dots(const Matrix& few, const Matrix& many, S* to, In
     for (Index k = 0; k < depth - rest; k += lanes<S>) step(k, lanes<S>);
     if (rest > 0) step(depth - rest, rest);
     S totals[round_up(Few * dot_lines, lanes<S>)];
-    store_sums_of_lanes<Few * dot_lines, lanes<S>>(sums, totals);
+    store_sums_of_lanes<Few * dot_lines>(sums, totals);
     for (Index j = 0; j < lines; ++j) {
       PULLBACK_UNROLL
       for (Index i = 0; i < Few; ++i)

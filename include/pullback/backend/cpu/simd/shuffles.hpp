@@ -1,7 +1,6 @@
 // Moving elements between lanes.
 #pragma once
 
-#include <bit>
 #include <pullback/backend/cpu/simd/pack.hpp>
 #include <utility>
 
@@ -19,45 +18,46 @@ PULLBACK_INLINE void pick_lanes(To& to, const From& a, const From& b) {
 #endif
 }
 
-/// Every other lane of `a` and then of `b`, from lane First.
-template <int First, Wide W>
-PULLBACK_INLINE Pack<W> every_other_lane(Pack<W> a, Pack<W> b) {
+/// One of the rounds that turn lanes into registers: the even (Odd = 0) or odd parts of `a`, then those of `b`. Sorted
+/// is 1, 2, 4 and so on. The first rounds move lanes within each 16 bytes and the later ones move those whole, as
+/// either takes one quick instruction.
+template <int Odd, int Sorted, Wide W>
+PULLBACK_INLINE Pack<W> unzip(Pack<W> a, Pack<W> b) {
+  constexpr int all = lanes<W>, quad = 16 / sizeof(W);
+  constexpr int part = Sorted < quad ? 1 : quad, span = Sorted < quad ? quad : all, half = span / 2;
   return [a, b]<int... Lane>(std::integer_sequence<int, Lane...>) {
     Pack<W> picked;
-    pick_lanes<(2 * Lane + First)...>(picked.v, a.v, b.v);
+    pick_lanes<(Lane % span / half * all + Lane / span * span + (Lane % half / part * 2 + Odd) * part +
+                Lane % part)...>(picked.v, a.v, b.v);
     return picked;
-  }(std::make_integer_sequence<int, lanes<W>>{});
+  }(std::make_integer_sequence<int, all>{});
 }
 
 /// A square of registers that can be transposed.
 template <Wide W>
 class Square {
  public:
-  Pack<W> get(Index row) const { return Pack<W>::of(block_.packet[row]); }
-  void set(Index row, Pack<W> x) { block_.packet[row] = x.v; }
+  Pack<W> get(Index row) const { return rows_[to_size(row)]; }
+  void set(Index row, Pack<W> x) { rows_[to_size(row)] = x; }
 
-#ifdef EIGEN_VECTORIZE_AVX512
-  // Each of these shuffles is one instruction, and there are half as many as in Eigen's version.
+  template <int Sorted = 1>
   PULLBACK_INLINE void transpose() {
-    constexpr Index half = lanes<W> / 2, rounds = std::countr_zero(std::size_t{lanes<W>});
-    PULLBACK_UNROLL
-    for (Index round = 0; round < rounds; ++round) {
+    if constexpr (Sorted < lanes<W>) {
+      constexpr Index half = lanes<W> / 2;
       std::array<Pack<W>, half> odd;
       PULLBACK_UNROLL
       for (Index i = 0; i < half; ++i) {
-        odd[to_size(i)] = every_other_lane<1>(get(2 * i), get(2 * i + 1));
-        set(i, every_other_lane<0>(get(2 * i), get(2 * i + 1)));
+        odd[to_size(i)] = unzip<1, Sorted>(get(2 * i), get(2 * i + 1));
+        set(i, unzip<0, Sorted>(get(2 * i), get(2 * i + 1)));
       }
       PULLBACK_UNROLL
       for (Index i = 0; i < half; ++i) set(half + i, odd[to_size(i)]);
+      transpose<2 * Sorted>();
     }
   }
-#else
-  PULLBACK_FLATTEN void transpose() { packets::ptranspose(block_); }
-#endif
 
  private:
-  packets::PacketBlock<Packet<W>, static_cast<int>(lanes<W>)> block_;
+  std::array<Pack<W>, lanes<W>> rows_;
 };
 
 /// Exchanges lanes 0 and 1, 2 and 3, and so on.
