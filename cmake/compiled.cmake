@@ -19,13 +19,14 @@ endfunction()
 add_library(pullback_compiled STATIC ${PROJECT_SOURCE_DIR}/src/choose.cpp ${PROJECT_SOURCE_DIR}/src/instances.cpp)
 add_library(pullback::compiled ALIAS pullback_compiled)
 target_link_libraries(pullback_compiled PUBLIC pullback::pullback)
-target_compile_definitions(pullback_compiled PUBLIC PULLBACK_COMPILED)
+set(pullback_same_compiler $<AND:$<COMPILE_LANG_AND_ID:CXX,${CMAKE_CXX_COMPILER_ID}>,$<CXX_COMPILER_VERSION:${CMAKE_CXX_COMPILER_VERSION}>>)
+target_compile_definitions(pullback_compiled PUBLIC PULLBACK_COMPILED $<${pullback_same_compiler}:PULLBACK_COMPILED_ALIKE>)
 pullback_optimise(pullback_compiled baseline)
 
 # Each build has its own copies of Eigen's and the standard library's inline functions, under the same names as the
 # others'. The linker would keep any one of them, and so might run AVX-512 on a CPU without it. So each object is linked
-# alone, which dissolves its groups of mergeable sections, and all its symbols become local except its entry and the
-# state that PULLBACK_SHARED tags.
+# alone, which dissolves its groups of mergeable sections, and all its symbols become local except its entry, the
+# state that PULLBACK_SHARED tags, and the type information by which pb::Error is caught.
 foreach(build IN LISTS pullback_builds)
   set(target pullback_kernels_${build})
   add_library(${target} OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/kernels.cpp)
@@ -38,7 +39,7 @@ foreach(build IN LISTS pullback_builds)
   add_custom_command(
     OUTPUT ${sealed}
     COMMAND ${CMAKE_LINKER} -r --force-group-allocation $<TARGET_OBJECTS:${target}> -o ${sealed}
-    COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=pullback_install_* --keep-global-symbol=*B6shared* ${sealed}
+    COMMAND ${CMAKE_OBJCOPY} --wildcard -G pullback_install_* -G *B6shared* -G _ZT[IS]N8pullback5ErrorE ${sealed}
     DEPENDS ${target} $<TARGET_OBJECTS:${target}>
     VERBATIM)
   target_sources(pullback_compiled PRIVATE ${sealed})

@@ -16,7 +16,7 @@ template <Wide W, std::size_t Inputs, class Functor>
 void install_map() {
   install_loops<W, Inputs, 1, Functor>();
   install_loops<W, 1 + Inputs, Inputs, detail::Slopes<Functor>>();
-  if constexpr (detail::HasSlopeAtValue<Functor>) install_loops<W, 2, 1, detail::Slopes<detail::AtValue<Functor>>>();
+  if constexpr (detail::HasSlopeAtValue<Functor>) install_loops<W, 2, 1, detail::SlopeAtValue<Functor>>();
 }
 
 /// An optimizer's rule.

@@ -30,7 +30,6 @@ void install_for(PlanList<Plans...> /*plans*/) {
     PrebuiltKernels::matmul<W>.set(Kernels::matmul<W>);
     PrebuiltKernels::grouped_matmul<W>.set(Kernels::grouped_matmul<W>);
     PrebuiltKernels::norms<W>.set(Kernels::norms<W>);
-    PrebuiltKernels::update<W>.set(Kernels::update<W>);
     (install_fused<Plans, W>(), ...);
   }
 }
@@ -40,6 +39,7 @@ void install() {
   PrebuiltKernels::copy.set(Kernels::copy);
   PrebuiltKernels::group.set(Kernels::group);
   PrebuiltKernels::gather.set(Kernels::gather);
+  PrebuiltKernels::update.set(Kernels::update);
   install_for<float>(PrebuiltPlans{});
   install_for<double>(PrebuiltPlans{});
   install_for<std::int32_t>(PrebuiltPlans{});

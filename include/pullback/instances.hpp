@@ -1,5 +1,6 @@
 // The templates that nearly every program instantiates. pullback::compiled holds them for float on the CPU, so that its
-// users need not compile them.
+// users need not compile them. Compilers differ in how they name constrained templates, so this serves only users of
+// the compiler that built it, for whom CMake defines PULLBACK_COMPILED_ALIKE.
 #pragma once
 
 #include <pullback/built_in_maps.hpp>

@@ -63,6 +63,6 @@
 #include <pullback/transforms/jacobian.hpp>
 #include <pullback/transforms/profile.hpp>
 
-#ifdef PULLBACK_COMPILED
+#ifdef PULLBACK_COMPILED_ALIKE
 #include <pullback/instances.hpp>
 #endif

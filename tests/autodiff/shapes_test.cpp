@@ -1,5 +1,6 @@
 // Views, joins, casts and indexing: the primitives that move elements.
 #include <numeric>
+#include <ranges>
 #include <tests/support/by_loops.hpp>
 #include <tests/support/check_op.hpp>
 
@@ -201,14 +202,14 @@ TEST_CASE("shapes and positions that do not fit are named") {
 }
 
 template <class A>
-constexpr int ops_taking_axis = int{requires(pb::Tensor<> x, A axis){pb::flip(x, axis);
-}  // namespace testing::shapes
+constexpr int ops_taking_axis = int {
+  requires(pb::Tensor<> x, A axis) { pb::flip(x, axis); }  // namespace testing::shapes
 }
-+ int{requires(pb::Tensor<> x, A axis){pb::concat({x, x}, axis);
-}
++ int {
+  requires(pb::Tensor<> x, A axis) { pb::concat({x, x}, axis); }
 }
 + int{requires(pb::Tensor<> x, A axis, pb::Tensor<std::int32_t> ids){pb::gather(x, axis, ids);
-}
+}  // namespace testing::shapes
 }
 ;
 static_assert(ops_taking_axis<int> == 3 && ops_taking_axis<bool> == 0, "a flag is not an axis");

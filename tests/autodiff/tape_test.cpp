@@ -396,6 +396,27 @@ TEST_CASE("gradients flow through the clone of a result or a watched tensor, and
   CHECK(near(gradients[watched], {4}));
 }
 
+TEST_CASE("a tape that opens between a forward pass and its backward pass sees the leaf that the slope depends on") {
+  const Floats x = leaf({}, {0.5});
+  pb::Tape inner;
+  const Floats y = pb::exp(x);
+  pb::Tape outer;
+  CHECK(near(outer.backward(inner.backward(y)[x])[x], {std::exp(0.5)}));
+}
+
+TEST_CASE("exp's gradient does not depend on what is later written over its output") {
+  const Floats x = leaf({}, {0.5});
+  pb::Tape tape;
+  Floats y = pb::exp(x);
+  *y.data() = 0;
+  CHECK(near(tape.backward(y)[x], {std::exp(0.5)}));
+}
+
+TEST_CASE("map takes a closure that has been in a tuple") {
+  const std::tuple held([scale = 3.0F](auto a) { return a * scale; });
+  CHECK(near(pb::map(std::get<0>(held), Floats::ones({})), {3}));
+}
+
 TEST_CASE("a generator's streams are repeatable and differ from it and from each other") {
   pb::Rng rng(5);
   CHECK(rng.split(1) == rng.split(1));

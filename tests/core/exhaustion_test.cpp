@@ -112,10 +112,12 @@ TEST_CASE("an optimizer step that runs out of memory changes nothing") {
   const auto make = [](const pb::Shape& shape) { return pb::Tensor<>::full(shape, 0.5); };
   const auto dense = make({200, 150});  // large enough for threads
   const auto narrow = pb::cast<pb::bfloat16>(make({20, 30}));
-  const pb::NamedTensors parameters{{"dense", dense}, {"narrow", narrow}};
+  const auto exact = pb::cast<double>(make({3, 2}));
+  const pb::NamedTensors parameters{{"dense", dense}, {"narrow", narrow}, {"exact", exact}};
   pb::Gradients gradients;
   gradients.set(dense, make(dense.shape()));
   gradients.set(narrow, make(narrow.shape()));
+  gradients.set(exact, pb::clone(exact));
 
   const auto check = [&](pb::Optimizer<>&& optimizer) {
     pb::NamedTensors state = pb::state(optimizer);

@@ -1,6 +1,7 @@
 #include <examples/models/lfm2_moe.hpp>
 #include <examples/models/llama.hpp>
 #include <pullback/io/npy.hpp>
+#include <ranges>
 #include <tests/support/check.hpp>
 #include <tests/support/shell.hpp>
 

@@ -16,23 +16,13 @@ namespace detail {
 template <class X>
 concept RealOperands = std::ranges::range<X> && RealOperand<std::ranges::range_value_t<X>>;
 
-/// References to the inputs that can have gradients, in order.
-template <class... Inputs>
-auto real_inputs(const Inputs&... inputs) {
-  const auto keep = []<class X>([[maybe_unused]] const X& x) {
-    if constexpr (RealOperand<X> || RealOperands<X>) return std::tuple<const X&>(x);
-    else return std::tuple<>();
-  };
-  return std::tuple_cat(keep(inputs)...);
-}
-
 template <class... Xs>
 struct TypeList {
   template <class... Ys>
   TypeList<Xs..., Ys...> operator|(TypeList<Ys...> /*more*/) const;
 };
 
-/// Their types.
+/// The types of the inputs that can have gradients, in order.
 template <class... Inputs>
 using RealInputs =
     decltype((TypeList<>{} | ... |
@@ -72,6 +62,7 @@ using OutputOf = decltype(ResultOf<Op, Inputs...>::output);
 template <class Op, class... Inputs>
 concept HasBackward = requires(const Op& op, const ResultOf<Op, Inputs...>& result) {
   { op.name } -> std::convertible_to<std::string_view>;
+  requires std::is_trivially_destructible_v<decltype(op.name)>;  // a tape keeps a view of it, and not the op
   requires RealOperand<OutputOf<Op, Inputs...>>;
   requires std::tuple_size_v<decltype(result.backward(result.output).by_input())> == detail::real_count<Inputs...>;
 };

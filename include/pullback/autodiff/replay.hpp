@@ -44,8 +44,6 @@ auto list_real(const Inputs&... inputs) {
     };
     (add(inputs), ...);
     return list;
-  } else if constexpr ((RealOperand<Inputs> && ...)) {
-    return std::array<const AnyTensor*, sizeof...(Inputs)>{&inputs...};
   } else {
     std::array<const AnyTensor*, real_count<Inputs...>> list{};
     std::size_t count = 0;

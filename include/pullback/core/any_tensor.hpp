@@ -57,7 +57,7 @@ struct Tangent {
 
 [[noreturn, gnu::cold]] PULLBACK_NOINLINE inline void fail_stale(std::string_view op, const Shape& shape) {
   fail(op, "a tensor of shape ", shape, " that was saved for backward has been written to since; ",
-       "call backward before assigning to it or stepping the optimizer");
+       "call backward before assigning to it, taking its non-const data() or stepping the optimizer");
 }
 
 struct HandleCensus;
@@ -178,6 +178,9 @@ class Saved {
  public:
   Saved() = default;
   Saved(const X& tensor) : tensor_(tensor), version_(tensor.defined() ? tensor.version() : 0) {}
+
+  /// Whether there is a tensor, and nothing has written to it.
+  bool is_intact() const { return tensor_.defined() && tensor_.version() == version_; }
 
   const X& get(std::string_view op) const {
     if (tensor_.defined() && tensor_.version() != version_) detail::fail_stale(op, tensor_.shape());

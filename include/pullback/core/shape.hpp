@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <initializer_list>
+#include <iterator>
 #include <ostream>
 #include <pullback/core/error.hpp>
-#include <ranges>
 
 namespace pullback {
 

@@ -7,7 +7,6 @@
 #include <optional>
 #include <pullback/core/backend.hpp>
 #include <pullback/core/level.hpp>
-#include <ranges>
 #include <span>
 #include <utility>
 #include <vector>

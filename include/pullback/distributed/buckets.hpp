@@ -3,6 +3,7 @@
 
 #include <pullback/distributed/collectives.hpp>
 #include <pullback/nn/parameters.hpp>
+#include <ranges>
 
 namespace pullback::distributed::detail {
 

@@ -1,6 +1,7 @@
 // What all optimizers share: groups, state, and a step that checks everything before it changes anything.
 #pragma once
 
+#include <pullback/core/fingerprint.hpp>
 #include <pullback/optim/clip.hpp>
 #include <pullback/optim/slots.hpp>
 #include <pullback/optim/step_clock.hpp>
@@ -66,11 +67,11 @@ class Optimizer {
   /// All of the state. Writing to these tensors restores it.
   void visit(auto&& member) {
     member("steps", clock_.count), member("lr", clock_.rates);
-    std::vector<std::string> keys;
+    detail::SlotTable keys;  // by fingerprint
     for (const Slot& slot : slots_) {
       std::string key = slot.parameter.name.empty() ? "state" : "state." + slot.parameter.name;
-      while (std::ranges::find(keys, key) != keys.end()) key += '\'';  // two models may use the same names
-      keys.push_back(key);
+      while (keys.find(fingerprint(key)) != detail::no_slot) key += '\'';  // two models may use the same names
+      keys.insert(fingerprint(key), 0);
       const auto show = [&](std::string_view part, auto handle) { member(key + '.' + std::string(part), handle); };
       const auto show_real = [&](std::string_view part, const AnyTensor& tensor) {
         if (tensor.defined()) detail::with_real<B>(tensor, [&](const auto& real) { show(part, real); });

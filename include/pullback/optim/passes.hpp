@@ -78,21 +78,17 @@ struct RefreshMaster {
 };
 
 template <Wide W, class B, class F, std::size_t Moments>
-void run_updates(std::span<const TensorUpdate<F, Moments>> updates) {
+void update_by_primitives(std::span<const TensorUpdate<F, Moments>> updates) {
   using Traits = BackendTraits<B>;
-  if constexpr (HasFused<UpdatePlan, B>) {
-    Fused<UpdatePlan, B>::template update<W>(updates);
-  } else {
-    for (const auto& [rule, inputs, outputs, narrow] : updates) {
-      const View value = outputs[0];
-      if (narrow) {
-        const auto rounded = Operand<W, B>::empty(narrow.shape(), narrow.type);
-        Traits::copy(value, rounded.view());
-        Traits::template elementwise<W>(RefreshMaster{}, std::array{narrow, rounded.view(), value}, std::array{value});
-      }
-      Traits::template elementwise<W>(rule, inputs, outputs);
-      if (narrow) Traits::copy(value, narrow);
+  for (const auto& [rule, inputs, outputs, narrow] : updates) {
+    const View value = outputs[0];
+    if (narrow) {
+      const auto rounded = Operand<W, B>::empty(narrow.shape(), narrow.type);
+      Traits::copy(value, rounded.view());
+      Traits::template elementwise<W>(RefreshMaster{}, std::array{narrow, rounded.view(), value}, std::array{value});
     }
+    Traits::template elementwise<W>(rule, inputs, outputs);
+    if (narrow) Traits::copy(value, narrow);
   }
 }
 

@@ -127,9 +127,11 @@ class RuleOptimizer : public Optimizer<B> {
       const auto first = Fused<StepPlan, B>::template prepare<float>(singles, terms.verdict);
       const auto second = Fused<StepPlan, B>::template prepare<double>(doubles, terms.verdict);
       first.run(), second.run();
+    } else if constexpr (HasFused<UpdatePlan, B>) {
+      Fused<UpdatePlan, B>::update(singles, doubles);
     } else {
-      if (!singles.empty()) run_updates<float, B>(singles);
-      if (!doubles.empty()) run_updates<double, B>(doubles);
+      update_by_primitives<float, B>(singles);
+      update_by_primitives<double, B>(doubles);
     }
   }
 

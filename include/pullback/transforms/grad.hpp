@@ -61,6 +61,16 @@ class Trace {
   Y output_;
 };
 
+/// References to those that are real tensors, in order.
+template <class... Inputs>
+auto real_inputs(const Inputs&... inputs) {
+  const auto keep = []<class X>([[maybe_unused]] const X& x) {
+    if constexpr (RealOperand<X>) return std::tuple<const X&>(x);
+    else return std::tuple<>();
+  };
+  return std::tuple_cat(keep(inputs)...);
+}
+
 /// Traces `f(arguments...)`, with respect to those that are real tensors.
 template <class F, class... Arguments>
 auto trace(F& f, Arguments&... arguments) {

@@ -46,20 +46,15 @@ struct Slopes {
   }
 };
 
-/// A base rule of one argument may also give `slope_at_value(t, y)`, which spares computing y = f(x) again.
+/// A base rule of one argument may also give a static `slope_at_value(t, y)`, which spares computing y = f(x) again.
 template <class F>
-concept HasSlopeAtValue = BaseRule<F> && requires(const F& f) { f.slope_at_value(1.0, 1.0); };
+concept HasSlopeAtValue = BaseRule<F> && requires { F::slope_at_value(1.0, 1.0); };
 
-/// Its derivative, for a result that saves y in place of x.
 template <HasSlopeAtValue F>
-struct AtValue {
-  static constexpr std::string_view name = F::name;
-  static constexpr bool is_base_rule = true;
-  F f;
-
-  template <std::size_t, class X>
-  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& y) const {
-    return f.slope_at_value(t, y);
+struct SlopeAtValue {
+  template <class L>
+  PULLBACK_HOST_DEVICE L operator()(L t, L y) const {
+    return F::slope_at_value(t, y);
   }
 };
 
@@ -99,7 +94,7 @@ struct FunctorRules {
   void (*slopes)(const void* f, const std::array<View, 1 + N>& t_and_x, const std::array<View, N>& terms);
   /// In recording ops: t times the slope in x[wrt] if the functor is a base rule, or else its value.
   X (*on_tensors)(const void* f, const std::array<const X*, N>& x, std::size_t wrt, const X& t);
-  const FunctorRules* at_value = nullptr;  // those of AtValue, if the functor has one
+  decltype(slopes) slope_at_value;  // takes y in place of x; null if the functor has none
 };
 
 template <class F, class X, std::size_t... I>
@@ -121,19 +116,20 @@ void run_functor(const void* f, const std::array<View, Inputs>& in, const std::a
   TraitsOf<X>::template elementwise<typename X::WorkType>(*static_cast<const F*>(f), in, out);
 }
 
-/// Slopes<F> and AtValue<F> hold only an F, so one pointer serves them all.
+template <class F, class X, std::size_t N>
+constexpr decltype(FunctorRules<X, N>::slopes) slope_at_value_of() {
+  if constexpr (HasSlopeAtValue<F>) return run_functor<SlopeAtValue<F>, X, 2, 1>;
+  else return nullptr;
+}
+
+/// Slopes<F> holds only an F, and SlopeAtValue<F> nothing, so one pointer serves all three.
 template <class F, class X, std::size_t... I>
 const FunctorRules<X, sizeof...(I)>* functor_rules(std::index_sequence<I...> /*arguments*/) {
   constexpr std::size_t count = sizeof...(I);
-  static constexpr FunctorRules<X, count> rules{name_of_functor<F>(), BaseRule<F>, run_functor<F, X, count, 1>,
-                                                run_functor<Slopes<F>, X, 1 + count, count>,
-                                                functor_on_tensors<F, X, I...>};
-  if constexpr (HasSlopeAtValue<F>) {
-    static constexpr FunctorRules<X, 1> at_value{F::name, true, nullptr, run_functor<Slopes<AtValue<F>>, X, 2, 1>,
-                                                 functor_on_tensors<AtValue<F>, X, 0>};
-    static constexpr FunctorRules<X, 1> both{F::name, true, rules.values, rules.slopes, rules.on_tensors, &at_value};
-    return &both;
-  }
+  static constexpr FunctorRules<X, count> rules{
+      name_of_functor<F>(),           BaseRule<F>,
+      run_functor<F, X, count, 1>,    run_functor<Slopes<F>, X, 1 + count, count>,
+      functor_on_tensors<F, X, I...>, slope_at_value_of<F, X, count>()};
   return &rules;
 }
 
@@ -153,11 +149,10 @@ struct Map {
   MapResult<X, Room, std::index_sequence_for<Xs...>> forward(const Xs&... x) const {
     X y = broadcast_result<X>(name, {&x...}, promoted_type(x...));
     rules->values(f.data(), {x.view()...}, {y.view()});
-    if constexpr (N == 1) {
-      // A 16-bit value has lost too much to give its slope.
-      if (rules->at_value != nullptr && !is_narrow(y.dtype())) return {y, rules->at_value, {y}, f};
-    }
-    return {std::move(y), rules, {x...}, f};
+    // A 16-bit value has lost too much to give its slope.
+    const bool keeps_value = N == 1 && rules->slope_at_value != nullptr && !is_narrow(y.dtype());
+    Saved<X> value = keeps_value ? Saved<X>(y) : Saved<X>();
+    return {std::move(y), rules, {x...}, std::move(value), f};
   }
 
   /// Higher derivatives call the same functor on whole tensors.
@@ -180,6 +175,8 @@ struct MapResult<X, Room, std::index_sequence<I...>> {
   X output;
   const FunctorRules<X, count>* rules;
   std::array<Saved<X>, count> saved;
+  Saved<X>
+      value;  // the output, as a short cut to the slope. A later tape may track only the input, so that is kept too
   alignas(Arena::alignment) std::array<std::byte, Room> f;
 
   /// Takes `dy` by value: if no one else holds it, one gradient is written over it.
@@ -220,6 +217,10 @@ struct MapResult<X, Room, std::index_sequence<I...>> {
     if (pullback::is_tracked(rules->name, t, *x[I]...)) return recorded_slopes(x, t, wanted, terms);
     const View t_view = t.view();
     room_for_slopes<X>(rules->name, {x[I]..., &t}, wanted.data(), t, terms.data());
+    if constexpr (count == 1) {
+      if (value.is_intact())
+        return rules->slope_at_value(f.data(), {t_view, value.get(rules->name).view()}, {terms[0].view()});
+    }
     rules->slopes(f.data(), {t_view, x[I]->view()...}, {terms[I].view()...});
   }
 
@@ -244,7 +245,10 @@ PULLBACK_NOINLINE X run_map(const Map<X, Room, N>& op, const Xs&... x) {
 
 template <class X, std::size_t N, class F>
 auto map_op(const F& f) {
-  static_assert(std::is_trivially_copyable_v<F> && alignof(F) <= Arena::alignment, "a functor captures only numbers");
+  // GCC stops calling a closure trivially copyable once it has been in a tuple.
+  static_assert(std::is_trivially_copy_constructible_v<F> && std::is_trivially_destructible_v<F> &&
+                    alignof(F) <= Arena::alignment,
+                "a functor captures only numbers");
   Map<X, to_size(round_up(sizeof(F), Arena::alignment)), N> op{
       name_of_functor<F>(), functor_rules<F, X>(std::make_index_sequence<N>{}), {}};
   new (op.f.data()) F(f);

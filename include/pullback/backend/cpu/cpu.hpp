@@ -31,12 +31,15 @@ struct Fused<UpdatePlan, Cpu> {
   template <Wide W>
   static constexpr auto norms = Traits::norms<W>;
 
-  template <Wide W, class F, std::size_t Moments>
-  static void update(std::span<const TensorUpdate<F, Moments>> updates) {
-    const Scratch<AnyUpdate> erased(std::ssize(updates));
-    for (Index i = 0; const auto& [rule, inputs, outputs, narrow] : updates)
-      new (&erased[i++]) AnyUpdate{&rule, inputs, outputs, narrow};
-    Traits::update<W>(Traits::loop_of<W, F, 2 + Moments, 1 + Moments>(), {erased.data(), updates.size()});
+  template <class Single, class Double, std::size_t Moments>
+  static void update(std::span<const TensorUpdate<Single, Moments>> singles,
+                     std::span<const TensorUpdate<Double, Moments>> doubles) {
+    PoolVector<AnyUpdate> all;
+    all.reserve(singles.size() + doubles.size());
+    for (const auto& [rule, inputs, outputs, narrow] : singles) all.push_back({&rule, inputs, outputs, narrow});
+    for (const auto& [rule, inputs, outputs, narrow] : doubles) all.push_back({&rule, inputs, outputs, narrow});
+    Traits::update(Traits::loop_of<float, Single, 2 + Moments, 1 + Moments>(),
+                   Traits::loop_of<double, Double, 2 + Moments, 1 + Moments>(), all);
   }
 };
 

@@ -43,8 +43,7 @@ struct Kernels {
 
   template <Wide W>
   static constexpr auto norms = cpu::norms<W>;
-  template <Wide W>
-  static constexpr auto update = cpu::update<W>;
+  static constexpr auto update = cpu::update;
 };
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA

@@ -38,7 +38,11 @@ struct Prebuilt<Result(Arguments...), Key...> {
     return slot<Function, Key...>;
   }
 
-  Result operator()(Arguments... arguments) const { return get()(arguments...); }
+  Result operator()(Arguments... arguments) const {
+    Function* const kernel = get();
+    if (kernel == nullptr) fail("pullback::compiled", "a kernel is missing: the library was built from other headers");
+    return kernel(arguments...);
+  }
 };
 
 template <class W, class F, std::size_t Inputs, std::size_t Outputs>
@@ -78,8 +82,7 @@ struct PrebuiltKernels {
 
   template <Wide W>
   static constexpr Prebuilt<void(std::span<const View>, W, double*)> norms{};
-  template <Wide W>
-  static constexpr Prebuilt<void(FunctorLoop<W>, std::span<const AnyUpdate>)> update{};
+  static constexpr Prebuilt<void(FunctorLoop<float>, FunctorLoop<double>, std::span<const AnyUpdate>)> update{};
 };
 
 template <class... Plans>

@@ -105,13 +105,16 @@ void norms(std::span<const View> tensors, W scale, double* out) {
   for (double& total : std::span(out, tensors.size())) total = std::sqrt(total);
 }
 
-template <Wide W>
-void update(FunctorLoop<W> loop, std::span<const AnyUpdate> updates) {
+inline void update(FunctorLoop<float> for_singles, FunctorLoop<double> for_doubles,
+                   std::span<const AnyUpdate> updates) {
   if (updates.empty()) return;
   update_detail::Pieces pieces;
   for (std::size_t i = 0; i < updates.size(); ++i) pieces.add(i, updates[i].inputs[0].size());
-  pieces.run(std::ssize(updates[0].inputs) + std::ssize(updates[0].outputs),
-             [&](Index i) { update_detail::update_piece<W>(loop, updates[pieces[i].tensor], pieces[i]); });
+  pieces.run(std::ssize(updates[0].inputs) + std::ssize(updates[0].outputs), [&](Index i) {
+    const AnyUpdate& update = updates[pieces[i].tensor];
+    if (update.inputs[0].type == DType::Float32) update_detail::update_piece(for_singles, update, pieces[i]);
+    else update_detail::update_piece(for_doubles, update, pieces[i]);
+  });
 }
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA

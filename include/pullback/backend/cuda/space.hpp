@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backend/cuda/device.hpp>
+#include <ranges>
 
 namespace pullback::cuda {
 

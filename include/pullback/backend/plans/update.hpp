@@ -10,7 +10,7 @@ namespace pullback {
 /// `Fused<UpdatePlan, B>` has these, in which every view is row-major:
 ///
 ///   norms<W>(span<const View> tensors, W scale, double* out)   out[i] = the L2 norm of scale * tensors[i]
-///   update<W>(span<const TensorUpdate<F, Moments>> updates)
+///   update(singles, doubles)   spans of TensorUpdate, in float and in double; it may throw only before it writes
 struct UpdatePlan {};
 
 /// One parameter's part in the update pass: outputs = rule(inputs), elementwise and in place.
