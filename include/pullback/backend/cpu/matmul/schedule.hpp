@@ -224,6 +224,13 @@ PULLBACK_NOINLINE void multiply_all(const Products& products) {
     if (!products.are_alike) return plan->block(products[plan - plans.data()], block - plan->first_block);
     return plan->block(products[block / plan->blocks()], block % plan->blocks());
   };
+  // The smallest products would spend a tenth of their time on getting a worker and its buffer.
+  if (constexpr Index little = 32768 / sizeof(W); blocks == 1 && room <= little && !is_cold) {
+    alignas(64) std::array<W, little> buffer;
+    const Plan<W>* plan = nullptr;
+    const Gemm whole = find(0, plan);
+    return plan->multiply(whole, nullptr, buffer.data());
+  }
   const Crew crew(blocks, cycles);
   const PerWorker<W> buffers(crew, room);
   crew.run([&](Index task, int worker) {
