@@ -77,38 +77,23 @@ struct Normalized {
     else return load(x + j, left) * rstd;
   }
 
-  /// The normalization's Jacobian is symmetric, and so serves both directions. Its product with a row v is
-  /// rstd (v + shift + slope n), for this row n, where the shift is -mean(v) and the slope -mean(v n).
-  struct Projection {
-    W shift, slope;
-  };
-
-  template <class Row>
-  PULLBACK_INLINE Projection project(Index width, W per_element, const Row& v) const {
+  /// Multiplies a row v by the normalization's Jacobian, which is symmetric and so serves both directions:
+  /// rstd (v - mean(v) - n mean(v n)), for this row n. Calls `emit(j, left, product, n)` on each pack.
+  template <class Row, class Emit>
+  PULLBACK_INLINE void times_jacobian(Index width, W per_element, const Row& v, const Emit& emit) const {
     P total = 0;
     const W dot = sum_over<W>(width, [&](P sum, Index j, Index left) {
       const P value = v(j, left);
       if constexpr (Centers) total += value;
       return fma(value, (*this)(j, left), sum);
     });
-    return {Centers ? -sum_of_lanes(total) * per_element : 0, -dot * per_element};
-  }
-
-  P times_jacobian(Projection projection, P v, P n) const {
-    return fma(n, projection.slope, Centers ? v + projection.shift : v) * rstd;
+    const P slope = -dot * per_element, shift = Centers ? sum_of_lanes(total) * per_element : 0;
+    for_each_pack<W>(width, [&](Index j, Index left) {
+      const P n = (*this)(j, left), centered = Centers ? v(j, left) - shift : v(j, left);
+      emit(j, left, fma(n, slope, centered) * rstd, n);
+    });
   }
 };
-
-/// Calls `use(i, measure(i))` for each row. Measuring ends in a long chain of steps that each wait for the last, so it
-/// is done a row ahead.
-template <class Measure, class Use>
-void measuring_ahead(Index first, Index end, const Measure& measure, const Use& use) {
-  decltype(measure(first)) ready{}, next{};
-  for (Index i = first; i <= end; ++i, ready = next) {
-    if (i < end) next = measure(i);
-    if (i > first) use(i - 1, ready);
-  }
-}
 
 /// A weight or a bias as W, padded to whole packs.
 template <class W>
@@ -150,9 +135,6 @@ struct Call {
     return {x[i], Centers ? mean[i] : 0, Centers ? remainder[i] : 0, rstd[i]};
   }
 
-  /// The row of `rows` that is measured after row i is used. Memory would idle meanwhile unless it were asked for that.
-  const S* upcoming(const DenseRows<S>& rows, Index i) const { return rows[std::min(i + 2, x.count() - 1)]; }
-
   /// Calls `f(run, first_row, end_row)`, which takes about `cycles` for each pack.
   template <class F>
   void for_each_run(Index cycles, const F& f) const {
@@ -169,16 +151,16 @@ void forward(double eps, const NormViews& arguments, S* output, const NormStatis
   call.for_each_run(4, [&](Index, Index first, Index end) {
     const Index width = call.width;
     const W *weight = call.weight.data(), *bias = biases.data();
-    const auto measure = [&](Index i) { return moments<Centers>(call.x[i], width, call.per_element, eps); };
-    measuring_ahead(first, end, measure, [&](Index i, Moments<W> found) {
-      call.rstd[i] = found.rstd;
-      if constexpr (Centers) call.mean[i] = found.mean, call.remainder[i] = found.remainder;
-      const Normalized<Centers, S> row{call.x[i], found.mean, found.remainder, found.rstd};
-      for_each_pack<W>(width, [&, y = output + i * width, next = call.upcoming(call.x, i)](Index j, Index left) {
-        __builtin_prefetch(next + j);
+    for (Index i = first; i < end; ++i) {
+      const S* x = call.x[i];
+      const auto [mean, remainder, rstd] = moments<Centers>(x, width, call.per_element, eps);
+      call.rstd[i] = rstd;
+      if constexpr (Centers) call.mean[i] = mean, call.remainder[i] = remainder;
+      const Normalized<Centers, S> row{x, mean, remainder, rstd};
+      for_each_pack<W>(width, [&, y = output + i * width](Index j, Index left) {
         store(y + j, fma(row(j, left), load(weight + j), load(bias + j)), left);
       });
-    });
+    }
   });
 }
 
@@ -195,24 +177,25 @@ void backward(const NormViews& arguments, const NormStatistics& statistics, View
     W *const dweight = partials.data() + run * room, *const dbias = dweight + std::min(padded, room);
     const bool sums_weight = room > 0, sums_bias = room > padded;
     std::fill_n(dweight, room, W{0});
-    S* const dxs = gradients.input.as<S>();
-    using Projection = typename Normalized<Centers, S>::Projection;
-    const auto measure = [&](Index i) {
-      const auto v = [&, dy = dys[i]](Index j, Index left) { return load(dy + j, left) * load(weight + j); };
-      return dxs != nullptr ? call.row(i).project(width, call.per_element, v) : Projection{};
-    };
-    measuring_ahead(first, end, measure, [&](Index i, Projection projection) {
+    for (Index i = first; i < end; ++i) {
+      const S* dy = dys[i];
       const Normalized<Centers, S> row = call.row(i);
-      const S *dy = dys[i], *next_x = call.upcoming(call.x, i), *next_dy = call.upcoming(dys, i);
-      for_each_pack<W>(width, [&](Index j, Index left) {
-        __builtin_prefetch(next_x + j), __builtin_prefetch(next_dy + j);
-        const P n = row(j, left), slope = load(dy + j, left);
-        if (dxs != nullptr)
-          store(dxs + i * width + j, row.times_jacobian(projection, slope * load(weight + j), n), left);
+      const auto add_to_partials = [&](Index j, Index left, P n) {
+        const P slope = load(dy + j, left);
         if (sums_weight) store(dweight + j, fma(slope, n, load(dweight + j)));
         if (sums_bias) store(dbias + j, slope + load(dbias + j));
-      });
-    });
+      };
+      if (!gradients.input) {
+        for_each_pack<W>(width, [&](Index j, Index left) { add_to_partials(j, left, row(j, left)); });
+        continue;
+      }
+      row.times_jacobian(
+          width, call.per_element, [&](Index j, Index left) { return load(dy + j, left) * load(weight + j); },
+          [&, dx = gradients.input.as<S>() + i * width](Index j, Index left, P product, P n) {
+            add_to_partials(j, left, n);
+            store(dx + j, product, left);
+          });
+    }
   });
   for (Index run = 1; run < call.runs.count(); ++run)
     combine_row<Reduction::Sum>(partials.data(), partials.data() + run * room, room);
@@ -231,13 +214,13 @@ void tangent(const NormViews& arguments, const NormStatistics& statistics, const
     const W *weight = call.weight.data(), *dweight = dweights.data(), *dbias = dbiases.data();
     for (Index i = first; i < end; ++i) {
       const Normalized<Centers, S> row = call.row(i);
-      const S* const dx = tangents.input ? dxs[i] : nullptr;
-      const auto v = [dx](Index j, Index left) { return dx != nullptr ? load(dx + j, left) : P(0); };
-      const auto projection = row.project(width, call.per_element, v);
-      for_each_pack<W>(width, [&, dy = output + i * width](Index j, Index left) {
-        const P n = row(j, left), product = dx != nullptr ? row.times_jacobian(projection, v(j, left), n) : P(0);
+      const auto emit = [&, dy = output + i * width](Index j, Index left, P product, P n) {
         store(dy + j, fma(product, load(weight + j), fma(n, load(dweight + j), load(dbias + j))), left);
-      });
+      };
+      if (!tangents.input) for_each_pack<W>(width, [&](Index j, Index left) { emit(j, left, 0, row(j, left)); });
+      else
+        row.times_jacobian(
+            width, call.per_element, [dx = dxs[i]](Index j, Index left) { return load(dx + j, left); }, emit);
     }
   });
 }
