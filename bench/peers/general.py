@@ -3,6 +3,7 @@
 ROWS maps a benchmark's name to a function that makes the inputs and returns the callable to time.
 """
 
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -184,8 +185,24 @@ def on_file(name, save, use):
     return lambda: use(Path(folder.name, name))
 
 
+def weights():
+    return {str(i): torch.ones(1024, 1024) for i in range(64)}
+
+
+def save_safetensors():
+    """Waits for the disk, as ours does."""
+    model = weights()
+
+    def save(path):
+        save_file(model, path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+    return on_file("x", save, save)
+
+
 def load_safetensors(dtype):
-    model = {str(i): torch.ones(1024, 1024) for i in range(64)}
+    model = weights()
 
     def load(path):
         for name, stored in load_file(path).items():
@@ -222,6 +239,7 @@ def all_rows():
             yield f"hvp/{name}/{label}/f32", partial(hvp, op, size)
     for name, case in OPTIMIZERS.items():
         yield f"optimizer/{name}/f32", partial(optimizer, *case)
+    yield "save_safetensors/weights/f32", save_safetensors
     yield "load_npy/array/f32", partial(load_npy, 64 << 20, np.float32, np.float32)
     yield "load_npy/int64_as_int32", partial(load_npy, 32 << 20, np.int64, np.int32)
 
