@@ -46,13 +46,16 @@ PULLBACK_NOINLINE void run_tiled(FunctorLoop<W> function, const void* functor, V
   std::array<View, max_operands> present;
   std::array<std::size_t, max_operands> place{};
   std::size_t count = 0;
+  bool stages = false;
   for (std::size_t i = 0; i < operands; ++i) {
     const View& view = i < outputs ? results[i] : inputs[i - outputs];
     if (!view) continue;
+    stages = stages || !is_direct<W>(view.type) || (view.rank() > 0 && view.size(-1) > 1 && view.stride(-1) != 1);
     present[count] = view;
     place[count++] = i;
   }
-  const Tiles tiles(std::span(present.data(), count), 4096);  // the buffers of two operands fit in L1
+  // Tiles are smaller where operands will be staged, so that the buffers of two fit in L1.
+  const Tiles tiles(std::span(present.data(), count), stages ? flat_chunk / 2 : flat_chunk);
   const Crew crew(tiles.count(), present[0].size() * static_cast<Index>(operands) * operand_cost / 8);
   const Index room = round_up(tiles.most_elements(), most_lanes<W>);
   const PerWorker<W> buffers(crew, room * static_cast<Index>(count));

@@ -33,18 +33,18 @@ namespace loop_detail {
 template <class W>
 PULLBACK_INLINE auto read(const std::byte* at, Index step, Index left) {
   if constexpr (std::same_as<W, float>) {
-    if (step == sizeof(bfloat16)) return load_masked(reinterpret_cast<const bfloat16*>(at), left);
+    if (step == sizeof(bfloat16)) return load(reinterpret_cast<const bfloat16*>(at), left);
   }
-  if constexpr (Wide<W>) return load_masked(reinterpret_cast<const W*>(at), left);
+  if constexpr (Wide<W>) return load(reinterpret_cast<const W*>(at), left);
   else return *reinterpret_cast<const W*>(at);
 }
 
 template <class W, class Value>
 PULLBACK_INLINE void write(std::byte* at, Index step, Index left, Value value) {
   if constexpr (std::same_as<W, float>) {
-    if (step == sizeof(bfloat16)) return store_masked(reinterpret_cast<bfloat16*>(at), value, left);
+    if (step == sizeof(bfloat16)) return store(reinterpret_cast<bfloat16*>(at), value, left);
   }
-  if constexpr (Wide<W>) store_masked(reinterpret_cast<W*>(at), value, left);
+  if constexpr (Wide<W>) store(reinterpret_cast<W*>(at), value, left);
   else *reinterpret_cast<W*>(at) = value;
 }
 

@@ -30,7 +30,7 @@ class Comb {
     const __m512i places = _mm512_loadu_si512(places_.data());
     __m512i all = _mm512_setzero_si512();
     for (std::size_t i = 0; i < parts_; ++i, from += size) {
-      prefetch_ahead(from);
+      __builtin_prefetch(from + 32 * size);  // AMD's prefetchers do not follow masked loads
       if constexpr (is_short)
         all =
             _mm512_mask_permutexvar_epi16(all, in_register_[i], places, _mm512_maskz_loadu_epi16(in_memory_[i], from));

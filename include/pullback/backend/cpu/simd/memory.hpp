@@ -150,34 +150,6 @@ PULLBACK_INLINE void store(S* to, Pack<Work<S>> x, Index left) {
   simd_detail::store_few(to, x, left);
 }
 
-/// Asks for the memory that a stream through `at` will soon reach. AMD's prefetchers do not follow masked moves.
-PULLBACK_INLINE void prefetch_ahead(const void* at) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end of the array
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 2048));
-}
-
-/// As `load` and `store`, in half the code where a masked move costs no more than a whole one. For loops whose `left`
-/// is seldom a constant, and which run on through memory.
-template <class S>
-PULLBACK_INLINE Pack<Work<S>> load_masked(const S* from, Index left) {
-#ifdef PULLBACK_AVX512_16_BIT
-  prefetch_ahead(from);
-  return simd_detail::load_few(from, std::min(left, lanes<Work<S>>));
-#else
-  return load(from, left);
-#endif
-}
-
-template <class S>
-PULLBACK_INLINE void store_masked(S* to, Pack<Work<S>> x, Index left) {
-#ifdef PULLBACK_AVX512_16_BIT
-  prefetch_ahead(to);
-  simd_detail::store_few(to, x, std::min(left, lanes<Work<S>>));
-#else
-  store(to, x, left);
-#endif
-}
-
 /// As `load`, with `padding` in the lanes past the end.
 template <class S>
 PULLBACK_INLINE Pack<Work<S>> load(const S* from, Index left, Pack<Work<S>> padding) {
