@@ -72,13 +72,15 @@ TEST_CASE("each worker's scratch space is its own, however large, and whoever el
   };
   std::jthread other(fill_and_check, 1);
   fill_and_check(0);
+  pb::release_memory();  // which must spare what is on loan
+  fill_and_check(0);
   other.join();
   CHECK(wrong == 0);
 }
 
 TEST_CASE("short jobs are shared while that is the faster way, and a lone one wakes nobody") {
   pb::cpu::Pace pace;
-  pb::cpu::Nanoseconds now = 1'000'000'000;
+  pb::detail::Nanoseconds now = 1'000'000'000;
   const auto percent_shared = [&](pb::Index cycles, pb::Index alone_us, pb::Index shared_us) {
     int count = 0;
     for (int job = 0; job < 100'000; ++job) {

@@ -1,5 +1,6 @@
 // Opens a tape and calls the module: the one that it is linked with, or the one at the path that it is given.
-// Then it forks, and both processes do so again and return from main. Prints "right" if every gradient was.
+// Then it forks, and both processes do so again and return from main, the parent after closing the module.
+// Prints "right" if every result was.
 #include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,8 +15,9 @@ namespace pb = pullback;
 
 namespace {
 
+constexpr pb::Index size = 200;  // large enough for threads
+
 bool gives_the_gradient(decltype(&module_layer) layer) {
-  constexpr pb::Index size = 200;  // large enough for threads
   const auto w = pb::Tensor<>::full({size, size}, 1.0F / size);
   w.set_requires_grad();
   pb::Tape tape;
@@ -33,13 +35,20 @@ int main(int argc, char** argv) try {
   alarm(60);
   pb::set_num_threads(2);
   auto* layer = &module_layer;
-  if (argc > 1) layer = reinterpret_cast<decltype(layer)>(dlsym(dlopen(argv[1], RTLD_NOW), "module_layer"));
+  void* const library = argc > 1 ? dlopen(argv[1], RTLD_NOW) : nullptr;
+  if (library != nullptr) layer = reinterpret_cast<decltype(layer)>(dlsym(library, "module_layer"));
   const bool before = gives_the_gradient(layer);
 #ifndef PULLBACK_THREAD_SANITIZER  // which cannot start threads after a fork
   if (fork() == 0) return gives_the_gradient(layer) ? 0 : 1;
   if (int status = -1; wait(&status) < 0 || status != 0) return 1;
 #endif
-  std::cout << (before && gives_the_gradient(layer) ? "right" : "wrong");
+  const bool after = gives_the_gradient(layer);
+  // The helper threads were started by the module, and run its code. These products are long enough to wake them.
+  if (library != nullptr) dlclose(library);
+  const auto ones = pb::Tensor<>::ones({size, size});
+  bool alone = true;
+  for (int i = 0; i < 20; ++i) alone = alone && pb::max(pb::linear(ones, ones)).item() == size;
+  std::cout << (before && after && alone ? "right" : "wrong");
 } catch (const std::exception& error) {
   std::cout << error.what();
 }

@@ -1,8 +1,8 @@
 // The hook through which debugging tools see ops run. With no tool in scope it costs an op one load and a branch.
 #pragma once
 
-#include <chrono>
 #include <pullback/autodiff/tape_storage.hpp>
+#include <pullback/core/clock.hpp>
 
 namespace pullback::detail {
 
@@ -63,8 +63,6 @@ class PULLBACK_VISIBLE Observer {
 /// The scope of one op in one direction. True if it should be reported.
 class Observation {
  public:
-  using Clock = std::chrono::steady_clock;
-
   explicit Observation(bool counts = true) {
     if (is_wanted() && counts) [[unlikely]]
       begin();
@@ -76,9 +74,6 @@ class Observation {
   }
 
   static bool is_wanted() { return thread_observers.first != nullptr && !thread_observers.is_inside_op; }
-  static double seconds_since(Clock::time_point start) {
-    return std::chrono::duration<double>(Clock::now() - start).count();
-  }
 
   explicit operator bool() const { return is_on_; }
 
@@ -92,11 +87,11 @@ class Observation {
  private:
   PULLBACK_NOINLINE void begin() {
     is_on_ = thread_observers.is_inside_op = true;
-    start_ = Clock::now();
+    start_ = now();
   }
 
   bool is_on_ = false;
-  Clock::time_point start_;
+  Nanoseconds start_ = 0;
 };
 
 }  // namespace pullback::detail

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <pullback/core/desks.hpp>
 #include <pullback/core/error.hpp>
 #include <pullback/core/heap.hpp>
 #include <pullback/core/process_lock.hpp>
@@ -153,7 +154,7 @@ class Scratch {
   T* data_;
 };
 
-/// Bytes in the pool, leaving out blocks of a kilobyte or less.
+/// Bytes in the pool, leaving out blocks of a kilobyte or less, and each worker's megabyte of scratch space.
 struct MemoryUse {
   std::size_t live = 0;  // in use now
   std::size_t peak = 0;  // the most in use at once, since `reset_peak_memory` or `release_memory`
@@ -173,6 +174,7 @@ inline void reset_peak_memory() {
 /// Gives the memory that the pool keeps for reuse back to the system.
 inline void release_memory() {
   detail::small_blocks.release();
+  detail::desks.release();
   const auto lock = detail::lock_process();
   detail::heap.trim(0);
   detail::heap.reset_peak();

@@ -37,7 +37,7 @@ class BasicProfile final : detail::Observer {
 
  private:
   std::string table() const {
-    const double elapsed = detail::Observation::seconds_since(start_);
+    const double elapsed = detail::seconds_since(start_);
     std::size_t width = std::string_view("outside ops").size();
     for (const Row& row : rows_) width = std::max(width, row.op.size());
     std::ostringstream text;
@@ -83,7 +83,7 @@ class BasicProfile final : detail::Observer {
   }
 
   std::vector<Row> rows_;
-  detail::Observation::Clock::time_point start_ = detail::Observation::Clock::now();
+  detail::Nanoseconds start_ = detail::now();
 };
 
 using Profile = BasicProfile<>;

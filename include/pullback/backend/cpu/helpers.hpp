@@ -9,6 +9,14 @@
 
 namespace pullback::cpu {
 
+/// Keeps `dlclose` from unloading this code while the calling thread lives, by leaving it a destructor to run.
+[[gnu::cold]] inline void keep_loaded() {
+  struct Pin {
+    ~Pin() { asm volatile(""); }
+  };
+  [[maybe_unused]] static thread_local const Pin pin;
+}
+
 class Helpers {
  public:
   using Duty = void (*)(const Helpers* home);
@@ -42,6 +50,7 @@ class Helpers {
 
  private:
   static void* serve(void* self) {
+    keep_loaded();
     Helpers& home = *static_cast<Helpers*>(self);
     while (home.wait_for_call()) home.duty_(&home);
     return nullptr;

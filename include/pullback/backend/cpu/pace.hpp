@@ -6,22 +6,15 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <ctime>
+#include <pullback/core/clock.hpp>
 #include <pullback/core/shape.hpp>
 
 namespace pullback::cpu {
 
-using Nanoseconds = std::int64_t;
-
-inline Nanoseconds now() {
-  timespec time{};
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return Nanoseconds{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
-}
-
 /// What one calling thread has learnt from its recent jobs.
 class Pace {
+  using Nanoseconds = detail::Nanoseconds;
+
  public:
   /// Waking a thread costs as much as a small op, so helpers outstay the gaps between the ops of a step.
   static constexpr Nanoseconds patience = 500'000;

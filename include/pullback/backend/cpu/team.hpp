@@ -146,12 +146,12 @@ class Team {
   }
 
   void help_until_idle(const Helpers* home) {
-    Nanoseconds deadline = 0;
+    detail::Nanoseconds deadline = 0;
     int worker = 1;
     for (int spins = 0; pool_ == home; ++spins) {
       if (try_to_help(worker)) spins = 0;
-      if (spins == eager_spins) deadline = now() + Pace::patience;
-      if (spins > eager_spins && now() > deadline) break;
+      if (spins == eager_spins) deadline = detail::now() + Pace::patience;
+      if (spins > eager_spins && detail::now() > deadline) break;
       wait_a_little(spins);
     }
     --awake_;
@@ -160,6 +160,8 @@ class Team {
 
   PULLBACK_NOINLINE void wake() noexcept {
     if (awake_ >= size_ - 1) return;
+    pthread_once(&fork_handler_, watch_forks);  // before the lock, which a fork in another thread may be waiting for
+    if (pool_ == nullptr) keep_loaded();
     const auto lock = detail::lock_process();
     if (pool_ == nullptr && !start()) return;
     for (; awake_ < std::min<int>(wanted_, size_ - 1); ++awake_) pool_.load()->call();
@@ -167,6 +169,7 @@ class Team {
 
   /// The pool is never destroyed at exit, so that exit is prompt and static objects can still compute.
   bool start() noexcept;
+  static void watch_forks();
 
   /// A child has none of its parent's threads, so it starts a pool of its own.
   void forget_threads() {
@@ -184,14 +187,17 @@ class Team {
   alignas(detail::block_alignment) std::atomic<int> size_{0};
   std::atomic<Helpers*> pool_{nullptr};
   Helpers* inherited_ = nullptr;  // kept reachable for leak checkers
-  bool watches_forks_ = false;
+  pthread_once_t fork_handler_ = PTHREAD_ONCE_INIT;
 };
 
 PULLBACK_SHARED inline constinit Team team;
 
+[[gnu::cold]] inline void Team::watch_forks() {
+  pthread_atfork(nullptr, nullptr, [] { team.forget_threads(), detail::desks.forget_loans(); });
+}
+
 [[gnu::cold]] inline bool Team::start() noexcept {
   if (size_ < 2) return false;
-  if (!std::exchange(watches_forks_, true)) pthread_atfork(nullptr, nullptr, [] { team.forget_threads(); });
   try {
     pool_ = new Helpers(size_ - 1, [](const Helpers* home) { team.help_until_idle(home); });
     size_ = pool_.load()->count() + 1;  // the system may grant fewer threads, and callers can do without

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <optional>
-#include <pullback/backend/cpu/desks.hpp>
 #include <pullback/backend/cpu/team.hpp>
 
 namespace pullback {
@@ -65,7 +64,7 @@ class Crew {
   PULLBACK_NOINLINE void run(Job::Function function, const void* context) const {
     std::optional<Job> job;
     try {
-      if (size_ > 1 && pace.shares(cycles_, team.sleeps(), now()))
+      if (size_ > 1 && pace.shares(cycles_, team.sleeps(), detail::now()))
         job.emplace(tasks_, cycles_, size_, function, context);
     } catch (const std::exception&) {
       job.reset();  // out of memory: working alone needs none, and an optimizer may have begun to write
@@ -83,15 +82,20 @@ class WorkerBytes {
  public:
   PULLBACK_NOINLINE WorkerBytes(const Crew& crew, std::size_t bytes)
       : bytes_(to_size(round_up(static_cast<Index>(bytes), static_cast<Index>(detail::block_alignment)))),
-        first_(crew.size() > 1 ? desks.borrow(crew.size(), bytes_) : nullptr),
-        stride_(first_ != nullptr ? Desks::stride : bytes_),
-        pooled_(first_ != nullptr ? 0 : static_cast<Index>(bytes_) * crew.size()) {
-    if (first_ == nullptr) first_ = pooled_.data();
+        first_(crew.size() > 1 ? detail::desks.borrow(crew.size(), bytes_) : nullptr) {
+    for (int worker = 0; first_ != nullptr && worker < crew.size(); ++worker) {
+      if (detail::passes_inspection((*this)[worker], bytes_)) continue;
+      detail::desks.give_back(bytes_);
+      first_ = nullptr;
+    }
+    if (first_ != nullptr) return;
+    stride_ = bytes_;
+    first_ = pooled_.emplace(static_cast<Index>(bytes_) * crew.size()).data();
   }
   WorkerBytes(const WorkerBytes&) = delete;
   WorkerBytes& operator=(const WorkerBytes&) = delete;
   PULLBACK_NOINLINE ~WorkerBytes() {
-    if (first_ != pooled_.data()) desks.give_back(bytes_);
+    if (!pooled_) detail::desks.give_back(bytes_);
   }
 
   void* operator[](int worker) const { return first_ + to_size(worker) * stride_; }
@@ -99,8 +103,8 @@ class WorkerBytes {
  private:
   std::size_t bytes_;
   std::byte* first_;
-  std::size_t stride_;
-  Scratch<std::byte> pooled_;
+  std::size_t stride_ = detail::Desks::stride;
+  std::optional<Scratch<std::byte>> pooled_;
 };
 
 /// Scratch space for each worker of a crew. The caller takes it, so that workers allocate nothing.

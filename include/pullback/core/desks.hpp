@@ -5,12 +5,19 @@
 // one.
 #pragma once
 
-#include <pullback/core/pool.hpp>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <bit>
+#include <new>
+#include <pullback/core/config.hpp>
+#include <pullback/core/heap.hpp>
 #include <utility>
 
-namespace pullback::cpu {
+namespace pullback::detail {
 
-/// A stack for each worker. One calling thread has them at a time. Like the threads, they last until the program ends.
+/// A stack for each worker. One calling thread has them at a time.
 class Desks {
  public:
   /// From one worker's space to the next. More than this does not stay in a core's own caches anyway.
@@ -18,42 +25,52 @@ class Desks {
 
   /// The first worker's `bytes`. Null if they do not fit, or if another thread has the desks.
   PULLBACK_NOINLINE std::byte* borrow(int workers, std::size_t bytes) {
-    if (bytes == 0 || bytes > stride || detail::sanitizer::is_on()) return nullptr;  // the pool has guards
-    const void* const caller = &detail::small_blocks;  // an address that tells threads apart
-    if (const void* owner = nullptr; owner_ != caller && !owner_.compare_exchange_strong(owner, caller)) return nullptr;
+    if (bytes == 0 || bytes > stride || sanitizer::is_on() || !own()) return nullptr;  // the pool has guards
     if (used_ == 0 && workers > workers_) make_room(workers);
     if (workers > workers_ || bytes > stride - used_) {
       give_back(0);
       return nullptr;
     }
-    std::byte* const first = memory_ + std::exchange(used_, used_ + bytes);
-    for (int i = 0; i < workers; ++i) {
-      if (detail::passes_inspection(first + to_size(i) * stride, bytes)) continue;
-      give_back(bytes);
-      return nullptr;
-    }
-    return first;
+    return memory_ + std::exchange(used_, used_ + bytes);
   }
 
   /// Loans end in reverse order.
   void give_back(std::size_t bytes) {
     used_ -= bytes;
-    if (used_ == 0) owner_.store(nullptr, std::memory_order_release);
+    if (used_ == 0) owner_.store({}, std::memory_order_release);
+  }
+
+  /// Gives the memory back to the system, unless it is on loan.
+  [[gnu::cold]] void release() {
+    if (!own()) return;
+    if (used_ == 0) make_room(0);
+    give_back(0);
+  }
+
+  /// For the child of a fork, in which no thread is left to end a loan. The memory may have been half replaced.
+  void forget_loans() {
+    if (owner_.exchange({}) != pthread_t{}) memory_ = nullptr, used_ = 0, workers_ = 0;
   }
 
  private:
+  bool own() {
+    const pthread_t caller = pthread_self();
+    pthread_t owner{};
+    return owner_ == caller || owner_.compare_exchange_strong(owner, caller);
+  }
+
   [[gnu::cold]] void make_room(int workers) {
     constexpr std::align_val_t huge_page{2 * stride};
-    const std::size_t count = std::bit_ceil(to_size(workers));
+    const std::size_t count = std::bit_ceil(static_cast<std::size_t>(workers));
     ::operator delete(memory_, huge_page);
-    memory_ = static_cast<std::byte*>(::operator new(count * stride, huge_page, std::nothrow));
+    memory_ = workers > 0 ? static_cast<std::byte*>(::operator new(count * stride, huge_page, std::nothrow)) : nullptr;
     workers_ = memory_ != nullptr ? static_cast<int>(count) : 0;
 #ifdef MADV_HUGEPAGE
     if (memory_ != nullptr) madvise(memory_, count * stride, MADV_HUGEPAGE);
 #endif
   }
 
-  alignas(detail::block_alignment) std::atomic<const void*> owner_{nullptr};
+  alignas(block_alignment) std::atomic<pthread_t> owner_{};
   std::byte* memory_ = nullptr;
   std::size_t used_ = 0;
   int workers_ = 0;
@@ -61,4 +78,4 @@ class Desks {
 
 PULLBACK_SHARED inline constinit Desks desks;
 
-}  // namespace pullback::cpu
+}  // namespace pullback::detail
