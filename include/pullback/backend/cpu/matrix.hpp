@@ -124,7 +124,9 @@ PULLBACK_NOINLINE PULLBACK_FLATTEN void move_rows(const Matrix& from, const Matr
     return each_register([](const Unit* source, Unit* target, Index j) {
       Unit value;
       std::memcpy(&value, source, sizeof(Unit));
-      Raw<Unit>{typename Raw<Unit>::Vector{} + value}.store(target + j);
+      Raw<Unit> all{};
+      all.v += value;  // nvcc 13.0 crashes on `Vector{} + value`
+      all.store(target + j);
     });
   }
   if constexpr (sizeof(Unit) == 2 || sizeof(Unit) == 4) {
