@@ -80,7 +80,7 @@ class Dense {
     const PerWorker<Term<E>> terms(crew, stencil_.kernel());
     crew.run([&](Index task, int worker) {
       Task t{place_of(task), {}, windows[worker], sums[worker], terms[worker]};
-      if (pass_.needs_prefetching() && task + 1 < tasks) {
+      if (prefetches() && task + 1 < tasks) {
         const Place next = place_of(task + 1);
         t.next_in = stencil_.inputs_of(next.in, next.first, next.count);
       }
@@ -103,8 +103,12 @@ class Dense {
   };
 
   Place place_of(Index task) const {
-    const Index block = task % blocks_.count(), signal = task / blocks_.count(), item = signal % pass_.batch();
-    const Index chunk = signal / pass_.batch() % outs_.count(), group = signal / pass_.batch() / outs_.count();
+    // Groups that share cache lines follow each other, so that one core has those lines.
+    const Index groups = pass_.plan.groups, each = blocks_.count() * pass_.batch() * outs_.count();
+    const bool by_block = pass_.groups_share_lines();
+    const Index group = by_block ? task % groups : task / each, i = by_block ? task / groups : task % each;
+    const Index block = i % blocks_.count(), signal = i / blocks_.count();
+    const Index item = signal % pass_.batch(), chunk = signal / pass_.batch();
     const Index first_out = group * pass_.outs() + outs_.begin(chunk);
     return {.in = channels_of(pass_.in, item, group * pass_.ins(), pass_.ins()),
             .out = channels_of(pass_.out, item, first_out, outs_.size(chunk)),
@@ -114,6 +118,7 @@ class Dense {
             .bias = pass_.bias ? bias_.data() + first_out : nullptr};
   }
 
+  bool prefetches() const { return pass_.needs_prefetching() && !pass_.groups_share_lines(); }
   Index window_rows() const { return stencil_.segment_count() * depth_; }
   E* weights_of(Index group, Index k) const { return weights_.data() + (group * stencil_.kernel() + k) * tap_units_; }
 
@@ -163,7 +168,7 @@ class Dense {
       const Index first_row = bands.begin(band), rows = bands.size(band);
       const Matrix out = t.out.row_range(first_row, rows);
       Prefetcher ahead;
-      if (!in_place && pass_.needs_prefetching()) ahead.add(stencil_.outputs_of(out, t.first, t.count));
+      if (!in_place && prefetches()) ahead.add(stencil_.outputs_of(out, t.first, t.count));
       const Index next_row = t.next_in.rows * first_row / t.out.rows;
       ahead.add(t.next_in.row_range(next_row, t.next_in.rows * (first_row + rows) / t.out.rows - next_row));
       ahead.spread_over(tile_count<E>(rows * stencil_.phases(), t.count));
@@ -249,7 +254,7 @@ class Dense {
       if (t.in.rows < step) Samples::clear(window.row_range(t.in.rows, 1));
     }
     Prefetcher ahead;
-    if (pass_.needs_prefetching() && t.out.type != dtype_of<S>) ahead.add(stencil_.outputs_of(t.out, t.first, t.count));
+    if (prefetches() && t.out.type != dtype_of<S>) ahead.add(stencil_.outputs_of(t.out, t.first, t.count));
     ahead.add(t.next_in);
     ahead.spread_over(tile_count<E>(t.count * stencil_.phases(), t.out.rows) / 2);
     Product<E> p{.cols = t.out.rows,

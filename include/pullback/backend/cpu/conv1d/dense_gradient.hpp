@@ -99,7 +99,7 @@ class DenseGradient {
     const Index block = step % blocks_.count(), items = step / blocks_.count(), kernel = stencil_.kernel();
     const Index first = blocks_.begin(block), count = blocks_.size(block);
     Prefetcher ahead;
-    if (pass_.needs_prefetching() && items_.length == 1 && step + 1 < shares_.total) {
+    if (pass_.needs_prefetching() && !pass_.groups_share_lines() && items_.length == 1 && step + 1 < shares_.total) {
       const Index next = (step + 1) % blocks_.count(), item = (step + 1) / blocks_.count();
       ahead.add(stencil_.inputs_of(input_of(at, item), blocks_.begin(next), blocks_.size(next)));
       ahead.add(dy_of(at, item, next));

@@ -152,6 +152,10 @@ struct Pass {
   /// Channels in each group.
   Index ins() const { return in.size(1) / plan.groups; }
   Index outs() const { return out.size(1) / plan.groups; }
+  /// Whether a group has only a cache line or so of each position. Prefetching would then mostly fetch its neighbours.
+  bool groups_share_lines() const {
+    return plan.groups > 1 && is_channels_last(*out.layout) && outs() * size_of(out.type) <= 64;
+  }
 
   /// The strides of a view of the weight's shape: from group to group, output to output and input to input.
   std::array<Index, 3> strides_of(View w) const {
