@@ -99,7 +99,8 @@ class Forward {
     };
     for_each_tile(panel, keys, pack, [&](const Tile& tile) {
       if (!logits_.compute(tile, keys_, queries_[to_size(tile.block)])) return;
-      if (tile.columns.count <= lanes<W> / 8 && logits_.kept == nullptr) exponentiate_few(tile, running[tile.block]);
+      const bool is_thin = tile.columns.count <= lanes<W> / 8 && tile.keys.size() >= 2 * lanes<W>;
+      if (is_thin && logits_.kept == nullptr) exponentiate_few(tile, running[tile.block]);
       else exponentiate(tile, running[tile.block]);
       add_weighted(tile, logits_.values, values_, call_.plan.value_width, running[tile.block].sums);
     });
