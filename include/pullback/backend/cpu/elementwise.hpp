@@ -19,14 +19,11 @@ bool is_direct(DType type) {
 /// About how long one operand of one element takes, in sixteenths of a cycle: it streams through the caches.
 inline constexpr Index operand_cost = 3;
 
-/// The most elements of dense arrays that make one task.
-inline constexpr Index flat_chunk = 8192;
-
 /// For `operands` that are all dense arrays of one size, or single numbers, which `whole` holds as one row.
 template <class W>
 PULLBACK_NOINLINE void run_flat(FunctorLoop<W> function, const void* functor, const OperandRows<W>& whole,
                                 std::size_t operands) {
-  const Chunks chunks = Chunks::balanced(whole.cols, flat_chunk, 64);
+  const Chunks chunks = Chunks::balanced(whole.cols, stream_length(whole.cols), 64);
   Crew(chunks.count(), whole.cols * static_cast<Index>(operands) * operand_cost / 16).run([&](Index chunk, int) {
     OperandRows<W> block;
     block.rows = 1;
@@ -50,12 +47,13 @@ PULLBACK_NOINLINE void run_tiled(FunctorLoop<W> function, const void* functor, V
   for (std::size_t i = 0; i < operands; ++i) {
     const View& view = i < outputs ? results[i] : inputs[i - outputs];
     if (!view) continue;
-    stages = stages || !is_direct<W>(view.type) || (view.rank() > 0 && view.size(-1) > 1 && view.stride(-1) != 1);
+    stages = stages || !is_direct<W>(view.type) || !runs_along_rows(view);
     present[count] = view;
     place[count++] = i;
   }
+  stages = stages || present[0].rank() == 0 || present[0].size(-1) < most_lanes<W>;
   // Tiles are smaller where operands will be staged, so that the buffers of two fit in L1.
-  const Tiles tiles(std::span(present.data(), count), stages ? flat_chunk / 2 : flat_chunk);
+  const Tiles tiles(std::span(present.data(), count), stages ? 4096 : stream_length(present[0].size()));
   const Crew crew(tiles.count(), present[0].size() * static_cast<Index>(operands) * operand_cost / 8);
   const Index room = round_up(tiles.most_elements(), most_lanes<W>);
   const PerWorker<W> buffers(crew, room * static_cast<Index>(count));
@@ -124,7 +122,7 @@ PULLBACK_NOINLINE void run(FunctorLoop<W> function, const void* functor, Views i
     is_flat = add(*view);
   for (const View* view = inputs.data(); is_flat && view != inputs.data() + inputs.size(); ++view) is_flat = add(*view);
   if (!is_flat) run_tiled<W>(function, functor, inputs, outputs);
-  else if (size > flat_chunk) run_flat<W>(function, functor, block, count);
+  else if (size > shortest_stream) run_flat<W>(function, functor, block, count);
   else function(functor, block);
 }
 

@@ -117,9 +117,9 @@ inline void gather(std::string_view op, View in, int axis, View index, View out)
   const Index stride = in.stride(axis), bytes = size_of(in.type);
   const Layout starts{out.shape(), in.layout->strides.with(axis, 0)};
   const std::array views{out, index, View{in.data, in.type, &starts}};
-  const Tiles tiles(views, 8192);
-  const Crew crew(tiles.count(), out.size() / 2);
   const bool is_direct = in.type == out.type && out.layout->is_row_major();
+  const Tiles tiles(views, is_direct ? stream_length(out.size()) : shortest_stream);
+  const Crew crew(tiles.count(), out.size() / 2);
   const PerWorker<std::byte> buffers(crew, is_direct ? 0 : tiles.most_elements() * bytes);
   crew.run([&](Index tile, int worker) {
     const Tiles::Place at = tiles.place(tile);

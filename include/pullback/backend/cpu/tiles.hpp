@@ -73,6 +73,16 @@ class Space {
   };
 };
 
+/// The elements in each task of a pass that streams through `size` of them, and stages none. Taking a task waits for
+/// the stores of the last, which costs a short one a tenth of its time.
+inline constexpr Index shortest_stream = 8192;
+inline Index stream_length(Index size) { return std::clamp(size / 64, shortest_stream, 8 * shortest_stream); }
+
+/// Whether a view's last axis is dense or broadcast.
+inline bool runs_along_rows(View view) {
+  return view.rank() == 0 || view.size(-1) == 1 || std::abs(view.stride(-1)) <= 1;
+}
+
 /// A Space cut into tiles of at most about `elements`. None of the views is empty.
 class Tiles {
  public:
@@ -218,14 +228,13 @@ class Rows {
 
 /// to = from, broadcast and converted.
 PULLBACK_NOINLINE inline void copy(View from, View to) {
-  constexpr Index tile_size = 8192;
-  if (const Index size = to.layout->row_major_size(); size > 0 && size <= tile_size) {
+  if (const Index size = to.layout->row_major_size(); size > 0 && size <= shortest_stream) {
     if (const Index given = from.layout->row_major_size(); given == size || given == 1)
       return copy(Matrix{from.data, from.type, 1, size, 0, given == size ? 1 : 0}, Matrix{to.data, to.type, 1, size});
   }
   if (to.size() == 0) return;
   const std::array views{to, from};
-  const Tiles tiles(views, tile_size);
+  const Tiles tiles(views, runs_along_rows(from) && runs_along_rows(to) ? stream_length(to.size()) : shortest_stream);
   Crew(tiles.count(), to.size() / 4).run([&](Index tile, int) {
     const Tiles::Place at = tiles.place(tile);
     copy(tiles.of(1, at), tiles.of(0, at));
