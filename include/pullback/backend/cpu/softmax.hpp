@@ -136,20 +136,20 @@ void cross_entropy(const CrossEntropyPlan& plan, View logits, View targets, View
   const Index width = xs.width();
   const Labels<W> labels(plan, targets, weights, width);
   const Layout column = Layout::row_major({xs.count(), 1});
-  map_rows<W>(xs, Rows(View{}), Rows({losses.data, losses.type, &column}),
-              [&](Index i, const W* x, W* spare, W* result) {
-                W& loss = *result = 0;
-                W* const saved = statistics.as<W>() + 2 * i;
-                saved[0] = saved[1] = 0;
-                if (labels.is_ignored(i)) return;
-                const Normaliser<W> n(x, width, nullptr);
-                saved[0] = n.greatest;
-                saved[1] = n.sum;
-                loss = labels.mass(i) * std::log(n.sum) + labels.hot(i) * (n.greatest - x[labels.target(i)]);
-                if (!labels.is_smoothed()) return;
-                map_row(spare, width, [&](Pack<W> value) { return n.greatest - value; }, x);
-                loss += labels.spread() * dot(spare, labels.weights(), width);
-              });
+  const Rows results({losses.data, losses.type, &column});
+  map_rows<W>(xs, Rows(View{}), results, [&](Index i, const W* x, W* spare, W* result) {
+    W& loss = *result = 0;
+    W* const saved = statistics.as<W>() + 2 * i;
+    saved[0] = saved[1] = 0;
+    if (labels.is_ignored(i)) return;
+    const Normaliser<W> n(x, width, nullptr);
+    saved[0] = n.greatest;
+    saved[1] = n.sum;
+    loss = labels.mass(i) * std::log(n.sum) + labels.hot(i) * (n.greatest - x[labels.target(i)]);
+    if (!labels.is_smoothed()) return;
+    map_row(spare, width, [&](Pack<W> value) { return n.greatest - value; }, x);
+    loss += labels.spread() * dot(spare, labels.weights(), width);
+  });
 }
 
 template <Wide W>

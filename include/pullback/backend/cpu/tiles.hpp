@@ -202,12 +202,6 @@ class Rows {
     return type_ == dtype_of<T> && (step_ == 1 || width_ == 1);
   }
 
-  /// Row i as W: in place where it is that already, else in `buffer`.
-  template <Element W>
-  const W* read(Index i, W* buffer) const {
-    return reinterpret_cast<const W*>(as_plain((*this)[i], buffer).data);
-  }
-
   /// Where to compute row i: in place, or in `buffer`. Pass the result to `write` when it is filled.
   template <Element W>
   W* target(Index i, W* buffer) const {
