@@ -93,8 +93,10 @@ PULLBACK_NOINLINE AnyTensor replay(const Purpose& purpose, const Op& op, const I
 
 /// Gives the output.
 inline Purpose for_output() {
-  return {
-      [](const Purpose& /*purpose*/, const BoundDefinition& definition) { return definition.run(definition.call); }};
+  const auto serve = [](const Purpose& /*purpose*/, const BoundDefinition& definition) {
+    return definition.run(definition.call);
+  };
+  return {serve};
 }
 
 /// Sets the gradients, in their Work type, of the real inputs that are `wanted` and present.

@@ -51,7 +51,7 @@ class BasicLossHistory {
   }
 
   const std::vector<Series>& series() const { return series_; }
-  friend bool operator==(const BasicLossHistory&, const BasicLossHistory&) = default;
+  bool operator==(const BasicLossHistory&) const = default;
 
   /// A row for each step and a column for each series, empty where it has no point.
   std::string csv() const {

@@ -4,7 +4,9 @@
 #include <pullback/backend/cpu/threads.hpp>
 #include <pullback/core/backend.hpp>
 
-#ifdef PULLBACK_COMPILED
+// nvcc reads each file a second time, for the device. That pass needs no CPU kernel, and crashes on some.
+#if defined(PULLBACK_COMPILED) || defined(__CUDA_ARCH__)
+#define PULLBACK_OMITS_CPU_KERNELS
 #include <pullback/backend/cpu/prebuilt.hpp>
 #else
 #include <pullback/backend/cpu/kernels.hpp>
@@ -16,7 +18,7 @@ struct Cpu {};
 
 template <>
 struct BackendTraits<Cpu> :
-#ifdef PULLBACK_COMPILED
+#ifdef PULLBACK_OMITS_CPU_KERNELS
     cpu::PrebuiltKernels
 #else
     cpu::Kernels

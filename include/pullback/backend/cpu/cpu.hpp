@@ -3,7 +3,7 @@
 
 #include <pullback/backend/cpu/backend.hpp>
 
-#ifndef PULLBACK_COMPILED
+#ifndef PULLBACK_OMITS_CPU_KERNELS
 #include <pullback/backend/cpu/attention.hpp>
 #include <pullback/backend/cpu/channel_norm.hpp>
 #include <pullback/backend/cpu/combine.hpp>
@@ -18,7 +18,7 @@
 
 namespace pullback {
 
-#ifdef PULLBACK_COMPILED
+#ifdef PULLBACK_OMITS_CPU_KERNELS
 template <class Plan>
   requires cpu::PrebuiltPlans::has<Plan>
 struct Fused<Plan, Cpu> : cpu::PrebuiltFused<Plan> {};

@@ -116,7 +116,7 @@ inline void gather(std::string_view op, View in, int axis, View index, View out)
   if (out.size() == 0) return;
   const Index stride = in.stride(axis), bytes = size_of(in.type);
   const Layout starts{out.shape(), in.layout->strides.with(axis, 0)};
-  const std::array views{out, index, View{in.data, in.type, &starts}};
+  const std::array<View, 3> views{out, index, View{in.data, in.type, &starts}};
   const bool is_direct = in.type == out.type && out.layout->is_row_major();
   const Tiles tiles(views, is_direct ? stream_length(out.size()) : shortest_stream);
   const Crew crew(tiles.count(), out.size() / 2);

@@ -225,7 +225,8 @@ PULLBACK_NOINLINE void multiply_all(const Products& products) {
     return plan->block(products[block / plan->blocks()], block % plan->blocks());
   };
   // The smallest products would spend a tenth of their time on getting a worker and its buffer.
-  if (constexpr Index little = 32768 / sizeof(W); blocks == 1 && room <= little && !is_cold) {
+  constexpr Index little = 32768 / sizeof(W);
+  if (blocks == 1 && room <= little && !is_cold) {
     alignas(64) std::array<W, little> buffer;
     const Plan<W>* plan = nullptr;
     const Gemm whole = find(0, plan);
