@@ -1,4 +1,4 @@
-// Rows on the GPU, as lines of "NAME MILLISECONDS". bench/cuda_peer.py has the same rows in PyTorch.
+// Rows on the GPU, in bfloat16, as lines of "NAME MILLISECONDS SIZES". bench/cuda_peer.py makes PyTorch's side of each.
 #include <chrono>
 #include <examples/models/lfm2_moe.hpp>
 #include <examples/models/llama.hpp>
@@ -10,12 +10,13 @@ namespace bench::cuda {
 namespace pb = pullback;
 using pb::Cuda;
 using pb::Index;
+using pb::detail::join;
 using Narrow = pb::Tensor<pb::bfloat16, Cuda>;
 
 pb::Rng rng;
 
 /// The best of three rounds, each of which ends in a wait.
-void time(const char* name, int iterations, const std::function<void()>& run) {
+void time(const std::string& name, const std::string& sizes, int iterations, const std::function<void()>& run) {
   std::chrono::duration<double, std::milli> best = std::chrono::hours(1);
   for (int round = 0; round < 3; ++round) {
     run(), pb::cuda::wait();
@@ -24,45 +25,73 @@ void time(const char* name, int iterations, const std::function<void()>& run) {
     pb::cuda::wait();
     best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
   }
-  std::cout << name << ' ' << best.count() / iterations << std::endl;
+  std::cout << name << ' ' << best.count() / iterations << ' ' << sizes << std::endl;
 }
 
-Narrow random(const pb::Shape& shape) { return pb::normal<pb::bfloat16, Cuda>(shape, rng); }
+Narrow leaf(const pb::Shape& shape) {
+  const Narrow x = pb::normal<pb::bfloat16, Cuda>(shape, rng);
+  x.set_requires_grad();
+  return x;
+}
 
-/// Forward, and the gradients of the input and the weight.
-void time_op(const char* name, const Narrow& x, const Narrow& weight, Narrow (*op)(const Narrow&, const Narrow&)) {
-  x.set_requires_grad(), weight.set_requires_grad();
-  const Narrow dy = random(op(x, weight).shape());
-  time(name, 20, [&] {
+/// Forward, and the gradients of all the leaves.
+void time_op(const std::string& name, const std::string& sizes, const std::function<Narrow()>& op) {
+  const Narrow dy = pb::normal<pb::bfloat16, Cuda>(op().shape(), rng);
+  time(name, sizes, 20, [&] {
     pb::Tape tape;
-    tape.backward(op(x, weight), dy);
+    tape.backward(op(), dy);
   });
 }
 
+void time_rms_norm(const std::string& name, Index rows, Index width) {
+  const Narrow x = leaf({rows, width}), w = leaf({width});
+  time_op(name, join({"rows=", rows, " width=", width}), [&] { return pb::rms_norm(x, w, {.eps = 1e-5}); });
+}
+
+void time_conv1d(const std::string& name, Index batch, Index channels, Index length, Index groups) {
+  const Narrow x = leaf({batch, channels, length}), w = leaf({channels, channels / groups, 3}), b = leaf({channels});
+  const std::string sizes = join({"batch=", batch, " inputs=", channels, " outputs=", channels, " length=", length,
+                                  " kernel=3 stride=1 padding=1 dilation=1 groups=", groups});
+  time_op(name, sizes, [&] { return pb::conv1d(x, w, b, {.padding = 1, .groups = groups}); });
+}
+
+void time_attention(const std::string& name, Index batch, Index heads, Index kv_heads, Index length, Index width) {
+  const pb::Shape keys{batch, kv_heads, length, width};
+  const Narrow q = leaf(keys.with(1, heads)), k = leaf(keys), v = leaf(keys);
+  const std::string sizes = join({"batch=", batch, " heads=", heads, " kv_heads=", kv_heads, " queries=", length,
+                                  " keys=", length, " width=", width, " causal=1 window=0"});
+  time_op(name, sizes, [&] { return pb::attention(q, k, v, {.causal = true}); });
+}
+
+/// Op by op, and then as a graph.
 template <class Model>
-void time_step(const char* name, const char* config, Index batch, Index length, int iterations) {
-  const typename Model::Options options(models::Config::read(config));
+void time_step(const std::string& name, const std::string& config, Index batch, Index length, int iterations) {
+  const typename Model::Options options(models::Config::read(PULLBACK_SOURCE_DIR "/" + config));
   const Model model(options, rng);
   pb::AdamW<Cuda> optimizer(pb::parameters(model), {.lr = 1e-4});
   const auto tokens = pb::cast<std::int32_t>(
       pb::uniform<float, Cuda>({batch, length}, rng, 0, static_cast<double>(options.vocabulary)));
-  const auto targets = pb::pad(pb::slice(tokens, 1, 1), 1, 0, 1, -100);
-  time(name, iterations, [&] {
+  const auto step = [&] {
     pb::Tape tape;
+    const auto targets = pb::pad(pb::slice(tokens, 1, 1), 1, 0, 1, -100);
     optimizer.step(tape.backward(pb::cross_entropy(model.template logits<pb::bfloat16>(tokens), targets)));
-  });
+  };
+  const std::string sizes = join({"config=", config, " batch=", batch, " length=", length});
+  time(name, sizes, iterations, step);
+  const pb::cuda::Graph graph(step);
+  time(name + "/graph", sizes, iterations, [&] { graph.replay(); });
 }
 
 }  // namespace bench::cuda
 
 int main() try {
   using namespace bench::cuda;
-  time_op("rms_norm/large", random({32768, 2048}), random({2048}),
-          [](const Narrow& x, const Narrow& w) { return pb::rms_norm(x, w, {.eps = 1e-5}); });
-  time_op("conv1d/depthwise", random({16, 2048, 2048}), random({2048, 1, 3}),
-          [](const Narrow& x, const Narrow& w) { return pb::conv1d(x, w, {.padding = 1, .groups = 2048}); });
-  time_step<models::Lfm2Moe<Cuda>>("step/hybrid", PULLBACK_SOURCE_DIR "/examples/models/hybrid.json", 8, 128, 20);
-  time_step<models::Llama<Cuda>>("step/llama", PULLBACK_SOURCE_DIR "/bench/llama.json", 16, 1024, 3);
+  time_rms_norm("rms_norm/large", 32768, 2048);
+  time_conv1d("conv1d/depthwise", 16, 2048, 2048, 2048);
+  time_conv1d("conv1d/dense", 16, 512, 2048, 1);
+  time_attention("attention/grouped", 16, 9, 3, 1024, 64);
+  time_step<models::Lfm2Moe<Cuda>>("step/hybrid", "examples/models/hybrid.json", 8, 128, 20);
+  time_step<models::Llama<Cuda>>("step/llama", "bench/llama.json", 16, 1024, 3);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

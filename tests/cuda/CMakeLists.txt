@@ -5,7 +5,7 @@ target_compile_definitions(device_test_flags INTERFACE DOCTEST_CONFIG_SUPER_FAST
 target_compile_options(device_test_flags INTERFACE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O1>)
 
 pullback_on_devices(device_support OBJECT SOURCES ../support/check.cpp main.cu LIBRARIES device_test_flags)
-foreach(name backend rules)
+foreach(name backend kernels rules)
   pullback_on_devices(${name}_test SOURCES ${name}.cu LIBRARIES device_test_flags OBJECTS device_support)
 endforeach()
 
@@ -15,7 +15,7 @@ pullback_on_devices(op_support OBJECT ${as_default} SOURCES main.cu ../support/b
                     ../support/check_op.cpp ../support/reference.cpp)
 file(GLOB op_tests CONFIGURE_DEPENDS ../ops/*_test.cpp ../autodiff/matmul_test.cpp)
 list(FILTER op_tests EXCLUDE REGEX tensor_tools)  # it shares memory with Eigen
-set(names backend_test rules_test)
+set(names backend_test kernels_test rules_test)
 foreach(source IN LISTS op_tests)
   cmake_path(GET source STEM name)
   pullback_on_devices(${name} ${as_default} SOURCES ${source} OBJECTS op_support)

@@ -3,6 +3,7 @@
 #include <pullback/ops/dropout.hpp>
 #include <pullback/optim/adam.hpp>
 #include <tests/cuda/transfers.hpp>
+#include <tests/docs/cuda.hpp>
 
 namespace testing::cuda_backend {
 

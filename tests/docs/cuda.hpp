@@ -15,16 +15,17 @@ TEST_CASE("the manual's program and functor") {
   CHECK(near(down(pb::map(Gate{}, x, pb::zeros_like(x))), {0, 3}));
 }
 
-#ifdef __CUDACC__
 TEST_CASE("the manual's graph") {
   using X = pb::Tensor<float, Cuda>;
-  const X w = X::ones({1}), batch = X::zeros({1}), rate = X::full({}, 0.5);
+  pb::Rng rng;
+  const X w = X::ones({1}), batch = X::zeros({1});
   const std::vector<X> batches{X::full({1}, 1), X::full({1}, 2)};
-  const auto loss_of = [](const X& a, const X& b) { return pb::sum(a * b); };
+  const auto loss_of = [&](const X& x, pb::Rng& /*generator*/) { return pb::sum(w * x); };
   w.set_requires_grad();
+  pb::AdamW<Cuda> optimizer(pb::parameters(w), {.lr = 0.5, .weight_decay = 0});
 #include <snippets/cuda.graphs.inc>
-  CHECK(near(down(w), {-0.5}));
+  CHECK(optimizer.steps() == 2);
+  CHECK(loss.item() == doctest::Approx(1));
 }
-#endif
 
 }  // namespace testing::manual

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <pullback/ops/activations.hpp>
 #include <pullback/ops/creation.hpp>
-#include <pullback/ops/softmax.hpp>
+#include <pullback/ops/routing_weights.hpp>
 
 namespace pullback {
 
@@ -78,10 +78,11 @@ Routing<W, B> route(const Tensor<W, B>& logits, const RouteOptions& options, con
   }();
   // With no epsilon the sum of the chosen scores could underflow to zero, so they are compared as logarithms.
   const bool in_logarithms = options.renormalize && options.epsilon == 0;
-  Tensor<W, B> weights = gather(in_logarithms ? logits : scores, -1, ids);
-  if (in_logarithms) weights = softmax(is_softmax ? weights : log_sigmoid(weights), -1);
-  else if (options.renormalize) weights = weights / (sum(weights, -1, keep_dims) + options.epsilon);
-  return {ids, options.scale == 1 ? weights : weights * options.scale, scores};
+  using Share = RoutingWeightsPlan::Share;
+  const Share share = in_logarithms ? (is_softmax ? Share::OfPowers : Share::OfSigmoids)
+                                    : (options.renormalize ? Share::OfScores : Share::Score);
+  const RoutingWeights<B> weights{{share, options.epsilon, options.scale}, ids};
+  return {ids, weights(in_logarithms ? logits : scores), scores};
 }
 
 }  // namespace detail

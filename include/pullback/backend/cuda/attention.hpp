@@ -1,10 +1,9 @@
-// Attention as dense products, with one kernel between them for all that happens to the scores. Each pass holds whole
-// score matrices while it runs, and none is kept from one pass to the next.
+// Attention beyond cuDNN's limits, as dense products with one kernel between them for all that happens to the scores.
+// Each pass holds whole score matrices while it runs, and none is kept from one pass to the next.
 #pragma once
 
 #include <cmath>
-#include <pullback/backend/cuda/backend.hpp>
-#include <pullback/backend/plans/attention.hpp>
+#include <pullback/backend/cuda/flash_attention.hpp>
 
 namespace pullback {
 namespace cuda::attention {
@@ -185,6 +184,8 @@ class Call {
 
 template <class W>
 void forward(const AttentionPlan& plan, const AttentionOperands& inputs, View mask, const AttentionResults& results) {
+  if constexpr (std::same_as<W, float>)
+    if (flash::suits(plan, inputs, mask) && flash::forward<W>(plan, inputs, results)) return;
   const Call<W> call(plan, inputs);
   const Rules<W> rules = call.rules(inputs.bias, mask, results);
   const Buffer weights = call.per_query(plan.keys, call.precision);
@@ -205,6 +206,8 @@ void forward(const AttentionPlan& plan, const AttentionOperands& inputs, View ma
 template <class W>
 void backward(const AttentionPlan& plan, const AttentionOperands& inputs, View mask, const AttentionResults& results,
               View dy, const AttentionOperands& gradients) {
+  if constexpr (std::same_as<W, float>)
+    if (flash::suits(plan, inputs, mask) && flash::backward<W>(plan, inputs, results, dy, gradients)) return;
   const Call<W> call(plan, inputs);
   const Rules<W> rules = call.rules(inputs.bias, mask, results);
   const Buffer doutput = call.stacked(dy), slopes = call.dots(doutput.view(), inputs.value);

@@ -1,9 +1,9 @@
-// Convolution and its transpose. Narrow groups, depthwise ones among them, have a thread for each result. Wide groups
-// lay the input out once for each tap, which makes them dense products.
+// Convolution and its transpose, where neither cuDNN nor the depthwise kernels take it. Narrow groups have a thread for
+// each result. Wide groups lay the input out once for each tap, which makes them dense products.
 #pragma once
 
-#include <pullback/backend/cuda/backend.hpp>
-#include <pullback/backend/plans/conv1d.hpp>
+#include <pullback/backend/cuda/conv1d/dense.hpp>
+#include <pullback/backend/cuda/conv1d/depthwise.hpp>
 
 namespace pullback {
 namespace cuda::conv {
@@ -100,8 +100,13 @@ void forward_wide(const Pass& pass, View weight, View bias, View y) {
 template <class W>
 void forward(const Conv1dPlan& plan, View x, View weight, View bias, View y) {
   if (y.size() == 0) return;
+  if constexpr (std::same_as<W, float>)
+    if (depthwise::run<W, false>(plan, x, weight, bias, y)) return;
   const Pass pass(plan, x, weight.shape());
-  if (pass.is_wide()) return forward_wide<W>(pass, weight, bias, y);
+  if (pass.is_wide()) {
+    if (!dense::forward(plan, x, weight, bias, y)) forward_wide<W>(pass, weight, bias, y);
+    return;
+  }
   const Dims steps = pass.by_group(weight).strides;
   const Index group_step = steps[0], out_step = steps[1], in_step = steps[2], tap_step = steps[3];
   const Elements weights = Elements::of(weight);
@@ -141,8 +146,9 @@ Layout narrow_partials(const Pass& pass, View dy, Index parts, W* sums) {
 }
 
 template <class W>
-void weight_gradient(const Pass& pass, View dy, View dweight) {
+void weight_gradient(const Pass& pass, View x, View dy, View dweight) {
   if (dy.size() == 0 || dweight.size() == 0) return fill_with(W{0}, dweight);
+  if (pass.is_wide() && dense::weight_gradient(pass.plan, x, dy, dweight)) return;
   const Index parts = pass.is_wide() ? 1 : ceil_div(dy.size(2), most_per_thread);
   const Buffer partials({pass.batch * parts, pass.plan.groups, pass.outs, pass.ins * pass.taps}, dtype_of<W>);
   const Layout taps = pass.by_group(dweight);
@@ -160,10 +166,11 @@ void weight_gradient(const Pass& pass, View dy, View dweight) {
 
 template <class W>
 void backward(const Conv1dPlan& plan, View x, View weight, View dy, View dx, View dweight, View dbias) {
+  if constexpr (std::same_as<W, float>)
+    if (dx && dweight && depthwise::run<W, true>(plan.transposed(), dy, weight, {}, dx, x, dweight, dbias)) return;
+  if (dbias) bias_gradient<W>(dy, dbias);
   if (dx) forward<W>(plan.transposed(), dy, weight, {}, dx);
-  if (dweight) weight_gradient<W>(Pass(plan, x, weight.shape()), dy, dweight);
-  const Layout column = Layout::row_major({dy.size(1), 1});
-  if (dbias) sum_into<W>(dy, with_layout(dbias, column));
+  if (dweight) weight_gradient<W>(Pass(plan, x, weight.shape()), x, dy, dweight);
 }
 
 }  // namespace cuda::conv

@@ -9,5 +9,6 @@
 #include <pullback/backend/cuda/graph.hpp>
 #include <pullback/backend/cuda/norm.hpp>
 #include <pullback/backend/cuda/rope.hpp>
+#include <pullback/backend/cuda/routing.hpp>
 #include <pullback/backend/cuda/softmax.hpp>
 #include <pullback/backend/cuda/update.hpp>

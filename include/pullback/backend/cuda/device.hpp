@@ -9,6 +9,8 @@
 #endif
 
 #include <pullback/backend/cuda/device/blas.hpp>
+#include <pullback/backend/cuda/device/dnn/attention.hpp>
+#include <pullback/backend/cuda/device/dnn/convolution.hpp>
 #include <pullback/backend/cuda/device/launch.hpp>
 #include <pullback/backend/cuda/device/radix_sort.hpp>
 #include <pullback/backend/cuda/device/recording.hpp>

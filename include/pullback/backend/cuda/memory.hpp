@@ -8,6 +8,7 @@
 #include <pullback/core/random.hpp>
 #include <pullback/core/storage.hpp>
 #include <set>
+#include <vector>
 
 namespace pullback::cuda {
 

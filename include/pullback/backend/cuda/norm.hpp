@@ -1,104 +1,42 @@
-// RMSNorm and LayerNorm. A team takes each row, and its further passes over the row find it in cache.
+// RMSNorm and LayerNorm, in any layout. A team takes each row.
 #pragma once
 
-#include <cmath>
-#include <pullback/backend/cuda/backend.hpp>
-#include <pullback/backend/plans/norm.hpp>
+#include <pullback/backend/cuda/norm/streaming.hpp>
 
 namespace pullback {
 namespace cuda::norm {
-
-template <class W>
-struct Moments {
-  W mean, variance;
-};
-
-/// Those of `scaled(x)`, computed in W.
-template <class W, class Scaled>
-PULLBACK_DEVICE Moments<W> moments(const Team& team, const Row& x, bool centers, const Scaled& scaled) {
-  const auto mean_of = [&](const auto& f) {
-    const auto terms = [&](Index j) {
-      const Quad<W> values = x.quad_at<W>(j);
-      return quad_of<W>([&](int k) { return f(scaled(values[k])); });
-    };
-    return sum_row<W>(team, x.width, terms) / static_cast<W>(x.width);
-  };
-  const W mean = centers ? mean_of([](W value) { return value; }) : 0;
-  return {mean, mean_of([mean](W value) { return (value - mean) * (value - mean); })};
-}
-
-/// One row of the input, read as (x - mean) rstd.
-template <class W>
-struct Normalized {
-  Row x;
-  W mean, rstd;
-
-  /// Measures the row.
-  PULLBACK_DEVICE static Normalized of(const Team& team, const Row& x, bool centers, double eps) {
-    const Moments<W> plain = moments<W>(team, x, centers, [](W value) { return value; });
-    const W variance = plain.variance + static_cast<W>(eps);
-    using Limits = std::numeric_limits<W>;
-    if (variance >= Limits::min() / Limits::epsilon() && variance <= Limits::max())
-      return {x, plain.mean, 1 / std::sqrt(variance)};
-    // The squares overflow or vanish, so the row is measured in units of its largest element.
-    const W unit = reduce_row(team, x.width, Reduction::Max, Limits::min(), [&](Index j) {
-      const Quad<W> values = x.quad_at<W>(j);
-      return quad_of<W>([&](int k) { return std::abs(values[k]); });
-    });
-    const Moments<W> scaled = moments<W>(team, x, centers, [unit](W value) { return value / unit; });
-    return {x, scaled.mean * unit, 1 / std::hypot(unit * std::sqrt(scaled.variance), static_cast<W>(std::sqrt(eps)))};
-  }
-
-  PULLBACK_DEVICE Quad<W> operator()(Index j) const {
-    const Quad<W> values = x.quad_at<W>(j);
-    // The difference of the halves cannot overflow.
-    return quad_of<W>([&](int k) { return mean == 0 ? values[k] * rstd : (values[k] / 2 - mean / 2) * (2 * rstd); });
-  }
-
-  /// Multiplies a row v by the normalization's Jacobian, which is symmetric and so serves both directions:
-  /// rstd (v - mean(v) - n mean(v n)), for this row n. Calls `emit(j, product, n)` on each quad.
-  template <class V, class Emit>
-  PULLBACK_DEVICE void times_jacobian(const Team& team, bool centers, const V& v, const Emit& emit) const {
-    const auto width = static_cast<W>(x.width);
-    const auto products = [&](Index j) {
-      const Quad<W> values = v(j), n = (*this)(j);
-      return quad_of<W>([&](int k) { return values[k] * n[k]; });
-    };
-    const W slope = sum_row<W>(team, x.width, products) / width;
-    const W shift = centers ? sum_row<W>(team, x.width, v) / width : 0;
-    for_each_quad(team, x.width, [&](Index j) {
-      const Quad<W> values = v(j), n = (*this)(j);
-      emit(j, quad_of<W>([&](int k) { return (values[k] - shift - n[k] * slope) * rstd; }), n);
-    });
-  }
-};
 
 /// What the kernels share about one call.
 template <class W>
 struct Call {
   Rows x;
   Row weight;
-  W *rstd, *mean;  // the means are null unless the norm centers
+  W *rstd, *mean, *remainder;  // the last two are null unless the norm centers
 
   Call(const NormViews& arguments, const NormStatistics& statistics)
       : x(arguments.input),
         weight(Row::of(arguments.weight)),
         rstd(statistics.rstd.as<W>()),
-        mean(statistics.mean.as<W>()) {}
+        mean(statistics.mean.as<W>()),
+        remainder(statistics.remainder.as<W>()) {}
 
   PULLBACK_DEVICE bool centers() const { return mean != nullptr; }
-  PULLBACK_DEVICE Normalized<W> row(Index i) const { return {x[i], centers() ? mean[i] : 0, rstd[i]}; }
+  PULLBACK_DEVICE Normalized<W> row(Index i) const {
+    return {x[i], centers() ? mean[i] : 0, centers() ? remainder[i] : 0, rstd[i]};
+  }
 };
 
 template <class W>
 void forward(double eps, const NormViews& arguments, View output, const NormStatistics& statistics) {
+  if constexpr (std::same_as<W, float>)
+    if (streaming::forward<W>(eps, arguments, output, statistics)) return;
   const Call<W> call(arguments, statistics);
   const Rows ys(output);
   const Row bias = Row::of(arguments.bias);
   for_each_row(ys.count(), ys.width(), [=] PULLBACK_DEVICE(Index i, const Team& team) {
     const auto row = Normalized<W>::of(team, call.x[i], call.centers(), eps);
     if (team.lane == 0) call.rstd[i] = row.rstd;
-    if (team.lane == 0 && call.centers()) call.mean[i] = row.mean;
+    if (team.lane == 0 && call.centers()) call.mean[i] = row.mean, call.remainder[i] = row.remainder;
     const Row y = ys[i];
     for_each_quad(team, y.width, [&](Index j) {
       const Quad<W> n = row(j), w = call.weight.quad_or(j, W{1}), b = bias.quad_or(j, -W{0});
@@ -127,6 +65,9 @@ void weight_gradient(const Call<W>& call, const Rows& dys, View dweight) {
 
 template <class W>
 void backward(const NormViews& arguments, const NormStatistics& statistics, View incoming, const NormViews& gradients) {
+  if (gradients.bias) sum_into<W>(incoming, gradients.bias);
+  if constexpr (std::same_as<W, float>)
+    if (streaming::backward<W>(arguments, statistics, incoming, gradients)) return;
   const Call<W> call(arguments, statistics);
   const Rows dys(incoming), dxs(gradients.input);
   for_each_row(gradients.input ? dys.count() : 0, dys.width(), [=] PULLBACK_DEVICE(Index i, const Team& team) {
@@ -140,7 +81,6 @@ void backward(const NormViews& arguments, const NormStatistics& statistics, View
     });
   });
   if (gradients.weight) weight_gradient(call, dys, gradients.weight);
-  if (gradients.bias) sum_into<W>(incoming, gradients.bias);
 }
 
 template <class W>

@@ -90,16 +90,37 @@ void sum_into(View in, View out) {
   in.size() == 0 ? fill_with(W{0}, out) : reduce<W>(Reduction::Sum, in, with_layout(out, padded));
 }
 
-/// Running sums along `axis`, each kept in double and rounded once. One thread takes each line.
+/// Running sums along `axis`, each kept in double and rounded once. A thread takes a run of a line. It starts from the
+/// running sum of the earlier runs' totals, which are scanned in the same way.
 template <class W>
 void scan(View in, int axis, View out) {
   using Total = std::conditional_t<Wide<W>, double, W>;
+  if (in.size() == 0) return;
   const Rows from(in, axis), to(out, axis);
-  for_each(from.count(), [=] PULLBACK_DEVICE(Index i) {
-    const Row terms = from[i], sums = to[i];
-    Total total = 0;
-    for (Index j = 0; j < terms.width; ++j) sums.set(j, total += terms.get<Total>(j));
-  });
+  const bool is_dense = std::abs(from.first.stride) == 1;
+  // Lines that lie side by side, and fill the device by themselves, stay whole.
+  const Index run = !is_dense && from.count() >= resident_threads ? from.width() : most_per_thread;
+  const Index runs = ceil_div(from.width(), run);
+  const Buffer totals({runs > 1 ? from.count() : 0, runs}, dtype_of<Total>);
+  Total* const total_of = totals.as<Total>();
+  const auto pass = [=] PULLBACK_DEVICE(Index task, bool writes) {
+    // Neighbouring threads take what is near in memory.
+    const Division place = divide(task, is_dense ? runs : from.count());
+    const Index line = is_dense ? place.quotient : place.remainder, part = is_dense ? place.remainder : place.quotient;
+    const Row terms = from[line], sums = to[line];
+    Total total = writes && part > 0 ? total_of[line * runs + part - 1] : Total{0};
+    for (Index j = part * run; j < std::min((part + 1) * run, terms.width); j += quad) {
+      const Quad<W> values = terms.quad_at<W>(j);
+      const Quad<Total> running = quad_of<Total>([&](int k) { return total += values[k]; });
+      if (writes) sums.set_quad<W>(j, [&](int k) { return convert<W>(running[k]); });
+    }
+    if (!writes) total_of[line * runs + part] = total;
+  };
+  if (runs > 1) {
+    for_each(from.count() * runs, [=] PULLBACK_DEVICE(Index task) { pass(task, false); });
+    scan<Total>(totals.view(), 1, totals.view());
+  }
+  for_each(from.count() * runs, [=] PULLBACK_DEVICE(Index task) { pass(task, true); });
 }
 
 }  // namespace pullback::cuda

@@ -1,7 +1,7 @@
 // Numbers from the host that a graph must not freeze. Kernels read them from memory, which each replay writes first.
 #pragma once
 
-#include <pullback/backend/cuda/space.hpp>
+#include <pullback/backend/cuda/buffer.hpp>
 
 namespace pullback::cuda {
 

@@ -127,46 +127,17 @@ struct Flat {
   }
 };
 
+/// Queues `f(row, team)` for each row, on a team that suits rows of `width` elements.
+template <class F>
+void for_each_row(Index rows, Index width, const F& f) {
+  for_each_row(rows, TeamSize::for_width(width), f);
+}
+
 /// Calls `f(j)` for the start of each of this thread's quads, in a row that a team shares.
 template <class F>
 PULLBACK_DEVICE void for_each_quad(const Team& team, Index width, const F& f) {
   for (Index j = quad * team.lane; j < width; j += quad * team.size) f(j);
 }
-
-/// A row-major array on the device, for the length of a scope.
-class Buffer {
- public:
-  Buffer(const Shape& shape, DType type)
-      : storage_(allocate(to_size(checked_size("tensor", shape) * size_of(type)))),
-        layout_(Layout::row_major(shape)),
-        type_(type) {}
-
-  View view() const { return {storage_->data, type_, &layout_}; }
-  template <class T>
-  T* as() const {
-    return reinterpret_cast<T*>(storage_->data);
-  }
-
- private:
-  Counted<Storage> storage_;
-  Layout layout_;
-  DType type_;
-};
-
-/// Values of any plain type on the device, for the length of a scope.
-template <class T>
-class Table {
- public:
-  explicit Table(std::size_t count) : storage_(allocate(count * sizeof(T))) {}
-  explicit Table(std::span<const T> host) : Table(host.size()) {
-    upload(host.data(), storage_->data, host.size_bytes());
-  }
-
-  T* data() const { return reinterpret_cast<T*>(storage_->data); }
-
- private:
-  Counted<Storage> storage_;
-};
 
 /// With its last two axes exchanged.
 inline Layout transposed(Layout layout) {

@@ -118,6 +118,7 @@ PULLBACK_SHARED inline Library& library() {
 
 /// Lets dense products of floats round their factors to TF32, which has 10 bits of fraction. It is off at first.
 inline void allow_tf32(bool allowed = true) { blas_detail::uses_tf32 = allowed; }
+inline bool is_tf32_allowed() { return blas_detail::uses_tf32; }
 
 /// `product.batch` is at most 65,535.
 inline void multiply(const DenseProduct& product, const std::byte* a, const std::byte* b, std::byte* c) {

@@ -5,8 +5,6 @@
 
 namespace pullback::cuda {
 
-inline constexpr int warp_threads = 32, block_threads = 256;
-
 /// The threads that share a row: a warp or a block. All of them must make the same calls to `reduce`.
 struct Team {
   int lane, size;
@@ -17,12 +15,12 @@ struct Team {
     for (int distance = warp_threads / 2; distance > 0; distance /= 2)
       value = combine(value, static_cast<W>(__shfl_xor_sync(~0U, value, distance)));
     if (size == warp_threads) return value;
-    __shared__ W of_warp[block_threads / warp_threads];
+    __shared__ W of_warp[TeamSize::most / warp_threads];
     __syncthreads();  // the last call's readers have finished
     if (lane % warp_threads == 0) of_warp[lane / warp_threads] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < block_threads / warp_threads; ++warp) value = combine(value, of_warp[warp]);
+    for (int warp = 1; warp < size / warp_threads; ++warp) value = combine(value, of_warp[warp]);
     return value;
   }
 };
@@ -35,8 +33,13 @@ __global__ void __launch_bounds__(block_threads) each_index(Index count, const _
   for (Index i = Index{blockIdx.x} * block_threads + threadIdx.x; i < count; i += threads) f(i);
 }
 
+/// A functor that `is_lean` is held to 64 registers, so that twice as many of its threads run at once.
 template <class F>
-__global__ void __launch_bounds__(block_threads) each_row(Index rows, const __grid_constant__ F f) {
+inline constexpr int largest_teams_at_once = requires { requires F::is_lean; } ? 2 : 0;  // 0 leaves it to the compiler
+
+template <class F>
+__global__ void __launch_bounds__(TeamSize::most, largest_teams_at_once<F>)
+    each_row(Index rows, const __grid_constant__ F f) {
   const Team team{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
   const Index teams = Index{gridDim.x} * blockDim.y;
   for (Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += teams) f(row, team);
@@ -64,13 +67,14 @@ void for_each(Index count, const F& f) {
   check(cudaGetLastError(), "a kernel's launch");
 }
 
-/// Queues `f(row, team)` for each row, on a team that suits rows of `width` elements.
+/// Queues `f(row, team)` for each row.
 template <class F>
-void for_each_row(Index rows, Index width, const F& f) {
+void for_each_row(Index rows, TeamSize team, const F& f) {
   using namespace launch_detail;
   if (rows == 0) return;
-  const unsigned team = width < quad * block_threads ? warp_threads : block_threads;
-  const dim3 block(team, block_threads / team);
+  // A team of several warps has its block to itself, as its barriers stop the whole block.
+  const dim3 block(static_cast<unsigned>(team.threads),
+                   team.threads == warp_threads ? block_threads / warp_threads : 1);
   each_row<<<grid_for(ceil_div(rows, block.y)), block, 0, stream()>>>(rows, f);
   check(cudaGetLastError(), "a kernel's launch");
 }

@@ -1,7 +1,9 @@
 // Device work that is captured once and launched as a whole: a CUDA graph.
 #pragma once
 
+#include <memory>
 #include <pullback/backend/cuda/device/blas.hpp>
+#include <pullback/backend/cuda/device/dnn/plan.hpp>
 
 namespace pullback::cuda {
 
@@ -11,7 +13,7 @@ class Recording {
 
   /// Runs `f` on the host, but none of its work on the device.
   explicit Recording(const std::function<void()>& f) {
-    blas_detail::library();  // making a handle may wait for the whole device
+    blas_detail::library(), dnn::library();  // making a handle may wait for the whole device
     // In the relaxed mode, `f` may allocate on another stream, and load kernels.
     check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
     cudaGraph_t graph = nullptr;

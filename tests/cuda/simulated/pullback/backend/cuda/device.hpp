@@ -1,9 +1,10 @@
 // A stand-in for the device layer that runs each kernel as a loop on the host. It checks the kernels' arithmetic and
-// indexing without a GPU. It checks nothing of the real layer: launches, teams of many threads, NVIDIA's libraries.
+// indexing without a GPU. It checks nothing of the real layer: launches, shuffles, or NVIDIA's libraries.
 #pragma once
 
 #include <numeric>
 #include <pullback/backend/cuda/memory.hpp>
+#include <pullback/backend/cuda/simulated_team.hpp>
 #include <pullback/backend/cuda/tasks.hpp>
 
 namespace pullback::cuda {
@@ -59,15 +60,6 @@ inline void download(const std::byte* from, void* host, std::size_t bytes) {
   std::copy_n(from, bytes, static_cast<std::byte*>(host));
 }
 
-struct Team {
-  int lane = 0, size = 1;
-
-  template <class W, class Combine>
-  W reduce(W value, const Combine& /*combine*/) const {
-    return value;
-  }
-};
-
 /// Backwards, so that a kernel which counts on the order shows it.
 template <class F>
 void for_each(Index count, const F& f) {
@@ -77,8 +69,10 @@ void for_each(Index count, const F& f) {
 }
 
 template <class F>
-void for_each_row(Index rows, Index /*width*/, const F& f) {
-  for_each(rows, [f](Index row) { f(row, Team{}); });
+void for_each_row(Index rows, TeamSize team, const F& f) {
+  if (team.threads % warp_threads != 0 || team.threads < 1 || team.threads > TeamSize::most)
+    fail("for_each_row", "a team cannot have ", team.threads, " threads");
+  for_each(rows, [team, f](Index row) { Lanes::run(team.threads, [&](const Team& lane) { f(row, lane); }); });
 }
 
 template <class Key>
@@ -134,3 +128,5 @@ inline void multiply(const DenseProduct& p, const std::byte* a, const std::byte*
 }
 
 }  // namespace pullback::cuda
+
+#include <pullback/backend/cuda/simulated_dnn.hpp>
