@@ -16,6 +16,8 @@ target_include_directories(pullback_develop INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(pullback_develop INTERFACE PULLBACK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(pullback_develop INTERFACE -Wall -Wextra -Wconversion $<$<BOOL:${PULLBACK_WERROR}>:-Werror>
                                                   $<$<BOOL:${PULLBACK_ARCH}>:-march=${PULLBACK_ARCH}>)
+# Clang warns about libstdc++ 12's own stable_sort.
+target_compile_options(pullback_develop INTERFACE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 
 # For the examples and benchmarks, which run on pullback::compiled where that is built.
 add_library(pullback_program INTERFACE)

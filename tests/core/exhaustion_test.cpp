@@ -110,12 +110,14 @@ TEST_CASE("a tape goes on after an op that ran out of memory") {
 
 TEST_CASE("an optimizer step that runs out of memory changes nothing") {
   const auto make = [](const pb::Shape& shape) { return pb::Tensor<>::full(shape, 0.5); };
-  const auto dense = make({200, 150});  // large enough for threads
+  const auto dense = make({200, 150});                  // large enough for threads
+  const auto turned = pb::transpose(make({300, 200}));  // updated in a copy
   const auto narrow = pb::cast<pb::bfloat16>(make({20, 30}));
   const auto exact = pb::cast<double>(make({3, 2}));
-  const pb::NamedTensors parameters{{"dense", dense}, {"narrow", narrow}, {"exact", exact}};
+  const pb::NamedTensors parameters{{"dense", dense}, {"turned", turned}, {"narrow", narrow}, {"exact", exact}};
   pb::Gradients gradients;
   gradients.set(dense, make(dense.shape()));
+  gradients.set(turned, make(turned.shape()));
   gradients.set(narrow, make(narrow.shape()));
   gradients.set(exact, pb::clone(exact));
 

@@ -58,9 +58,10 @@ PULLBACK_INLINE auto as_number(const Result& result) {
 
 // Not PULLBACK_INLINE: in a large file, GCC 12 would then stop flattening before it reached the functor's parts.
 template <class W, class F, std::size_t... In, std::size_t... Out>
-void run_block(const F f, const OperandRows<W>& block, std::index_sequence<In...> /*inputs*/,
+void run_block(const F& functor, const OperandRows<W>& block, std::index_sequence<In...> /*inputs*/,
                std::index_sequence<Out...> /*outputs*/) {
   constexpr std::size_t outputs = sizeof...(Out);
+  const F f = functor;  // a copy, which no store can alias
   const Index cols = block.cols;
   constexpr bool is_plain = !Wide<W> || requires { F::takes_plain_arrays; };
   const auto step_of = [&](std::size_t operand) { return is_plain ? Index{sizeof(W)} : block.steps[operand]; };
