@@ -6,6 +6,8 @@ option(PULLBACK_TEST_COMPILED "Run the tests on pullback::compiled, and not on t
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(pullback_test_support OBJECT ${support})
+set_target_properties(pullback_test_support PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(support/main.cpp support/heap_count.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(pullback_test_support PUBLIC pullback_develop doctest::doctest
                                                    $<$<BOOL:${PULLBACK_TEST_COMPILED}>:pullback::compiled>)
 target_compile_options(pullback_test_support PUBLIC ${PULLBACK_TEST_OPTIMISATION})
