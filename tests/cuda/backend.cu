@@ -14,7 +14,7 @@ pb::Rng rng(1);
 Ids random_ids(const pb::Shape& shape, double end) { return pb::cast<std::int32_t>(pb::uniform(shape, rng, 0, end)); }
 
 TEST_CASE("transfers of any size keep every value") {
-  for (const Index size : {0, 1, 1001, 8001, 100'000}) {
+  for (const Index size : {0, 1, 1000, 1001, 5'000'000}) {
     const auto x = pb::normal({size}, rng);
     CHECK(same(down(up(x)), x));
   }

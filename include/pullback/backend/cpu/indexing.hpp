@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <pullback/backend/cpu/reduce.hpp>
+#include <pullback/backend/plans/ids.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
 namespace indexing_detail {
@@ -41,8 +42,7 @@ inline void check_range(std::string_view op, View index, View indexed, int axis)
   const Scratch<Index> all(count);
   copy_to_array(views[0], all.data());
   const Index* bad = std::find_if(all.data(), all.data() + count, [size](Index id) { return id < 0 || id >= size; });
-  fail(op, "index ", *bad, " at position ", bad - all.data(), " is out of range for axis ", axis, " of ",
-       indexed.shape());
+  detail::fail_index(op, *bad, bad - all.data(), axis, indexed.shape());
 }
 
 inline Index id_at(const Matrix& ids, Index row, Index col) {

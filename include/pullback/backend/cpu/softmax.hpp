@@ -3,6 +3,7 @@
 
 #include <pullback/backend/cpu/backend.hpp>
 #include <pullback/backend/cpu/dense_rows.hpp>
+#include <pullback/backend/plans/ids.hpp>
 #include <pullback/backend/plans/softmax.hpp>
 
 namespace pullback {
@@ -104,8 +105,7 @@ class Labels {
     copy_to_array(targets, targets_.data());
     for (Index i = 0, count = targets.size(); i < count; ++i)
       if (!is_ignored(i) && (targets_[i] < 0 || targets_[i] >= classes))
-        fail("cross_entropy", "target ", targets_[i], " at position ", i, " is not one of the ", classes,
-             " classes, nor the ignored ", plan.ignore_index);
+        detail::fail_target("cross_entropy", targets_[i], i, classes, plan.ignore_index);
     is_weighted_ = static_cast<bool>(weights);
     if (is_weighted_) copy_to_array(weights, weights_.data());
     else if (is_smoothed()) std::fill_n(weights_.data(), classes, W{1});

@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 #include <pullback/backend/cpu/tiles.hpp>
+#include <pullback/backend/plans/ids.hpp>
 #include <pullback/core/backend.hpp>
 
 namespace pullback::cpu::inline PULLBACK_ISA {
@@ -192,7 +193,7 @@ inline void group(std::string_view op, View ids, Index first, GroupsView groups)
   std::fill_n(offsets, count + 1, 0);
   for (Index row = 0; row < rows; ++row) {
     if (id_of(row) < first || id_of(row) >= first + count)
-      fail(op, "row ", row, " has id ", id_of(row), ", but the ids here run from ", first, " to ", first + count - 1);
+      detail::fail_group_id(op, id_of(row), row, first, first + count);
     ++offsets[id_of(row) - first];
   }
   std::partial_sum(offsets, offsets + count + 1, offsets);

@@ -15,3 +15,4 @@
 #include <pullback/backend/cuda/device/radix_sort.hpp>
 #include <pullback/backend/cuda/device/recording.hpp>
 #include <pullback/backend/cuda/device/tile_product.hpp>
+#include <pullback/backend/cuda/device/upload.hpp>

@@ -25,7 +25,7 @@ struct IdCheck {
 
   /// Follows the kernel that checks.
   static void settle() {
-    if (is_checking_ids_at_once) wait();
+    if (is_checking_ids_at_once && !is_capturing()) wait();
   }
 };
 

@@ -16,7 +16,7 @@ inline constexpr Index least_work = 1 << 20;
 inline bool run(const Conv1dPlan& plan, Result result, View x, View w, View y, View bias) {
   const DType type = (result == Result::X ? y : x).type;
   if (type == DType::Float64 || std::array<View, 3>{x, w, y}[static_cast<std::size_t>(result)].type != type ||
-      x.size() == 0 || y.size() < least_work / (w.size(1) * w.size(2)))
+      x.size() == 0 || y.size() == 0 || y.size() < least_work / (w.size(1) * w.size(2)))
     return false;
   // The padding that gives y its length. Where there is a choice, it is the same on both sides, as more engines take.
   const Index least = (y.size(2) - 1) * plan.stride + (w.size(2) - 1) * plan.dilation + 1 - x.size(2) - plan.left;

@@ -48,14 +48,6 @@ __global__ void __launch_bounds__(TeamSize::most, largest_teams_at_once<F>)
 /// Every kernel loops over whatever its grid does not cover.
 inline unsigned grid_for(Index blocks) { return static_cast<unsigned>(std::min<Index>(blocks, 1 << 20)); }
 
-/// As much as fits in a kernel's 4 KB of arguments.
-struct Parcel {
-  std::array<std::byte, 4000> bytes;
-  std::byte* to;
-
-  __device__ void operator()(Index i) const { to[i] = bytes[to_size(i)]; }
-};
-
 }  // namespace launch_detail
 
 /// Queues `f(i)` for each i below `count`, in no order.
@@ -77,25 +69,6 @@ void for_each_row(Index rows, TeamSize team, const F& f) {
                    team.threads == warp_threads ? block_threads / warp_threads : 1);
   each_row<<<grid_for(ceil_div(rows, block.y)), block, 0, stream()>>>(rows, f);
   check(cudaGetLastError(), "a kernel's launch");
-}
-
-/// `host` may change as soon as this returns. A few bytes travel as kernel arguments, which a graph captures by value.
-inline void upload(const void* host, std::byte* to, std::size_t bytes) {
-  launch_detail::Parcel parcel{};
-  if (bytes > parcel.bytes.size() && !is_capturing()) {
-    cudaPointerAttributes source{};
-    check(cudaPointerGetAttributes(&source, host), "cudaPointerGetAttributes");
-    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyDefault, stream()), "cudaMemcpyAsync");
-    // The driver has staged ordinary memory by now. It reads pinned memory only when the copy runs.
-    if (source.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(stream()), "work on the device");
-    return;
-  }
-  for (std::size_t first = 0; first < bytes; first += parcel.bytes.size()) {
-    const std::size_t count = std::min(bytes - first, parcel.bytes.size());
-    std::memcpy(parcel.bytes.data(), static_cast<const std::byte*>(host) + first, count);
-    parcel.to = to + first;
-    for_each(static_cast<Index>(count), parcel);
-  }
 }
 
 /// Whether a kernel before this one has left an error that has yet to be thrown.
