@@ -6,9 +6,15 @@ namespace testing::linking {
 
 const std::string module = " '" PULLBACK_BINARY_DIR "/tests/linking/libhidden_module.so'";
 
+void check_right(const std::string& command) {
+  const Finished host = run_command(command);
+  INFO(command, ": ", host.output);
+  CHECK((host.status == 0 && host.output.ends_with("right")));  // the leak checker prints a note after a fork
+}
+
 TEST_CASE("a tape in the executable records an op in a library with hidden visibility") {
-  CHECK(run_command("host_linked").output == "right");
-  CHECK(run_command("host_exporting" + module).output == "right");
+  check_right("host_linked");
+  check_right("host_exporting" + module);
 }
 
 TEST_CASE("a library that dlopen gave its own copy of the globals refuses the executable's tensors") {
@@ -16,8 +22,8 @@ TEST_CASE("a library that dlopen gave its own copy of the globals refuses the ex
 }
 
 TEST_CASE("files built for different instruction sets share tensors, in either link order") {
-  CHECK(run_command("host_first").output == "right");
-  CHECK(run_command("host_last").output == "right");
+  check_right("host_first");
+  check_right("host_last");
 }
 
 /// Compiles the library's first header as a system header, as its users do once it is installed.

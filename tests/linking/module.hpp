@@ -4,4 +4,5 @@
 #include <pullback/autodiff/primitives.hpp>
 
 /// Sets `y` to tanh(x w^T), and frees the caller's handle on `x`.
-extern "C" PULLBACK_SHARED void module_layer(pullback::Tensor<>& x, const pullback::Tensor<>& w, pullback::Tensor<>& y);
+extern "C" PULLBACK_VISIBLE void module_layer(pullback::Tensor<>& x, const pullback::Tensor<>& w,
+                                              pullback::Tensor<>& y);
