@@ -12,7 +12,7 @@
   EACH(1, Sigmoid) EACH(1, Relu) EACH(1, Silu) EACH(1, Softplus) EACH(1, LeakyRelu) EACH(1, Elu) \
   EACH(1, Selu) EACH(1, Gelu) EACH(1, GeluTanh) EACH(1, Mish) EACH(1, Softsign) EACH(1, Hardtanh) \
   EACH(1, Hardsigmoid) EACH(1, Hardswish) EACH(1, NormalDistribution) EACH(1, Deviation) EACH(1, ClampFinite<W>) \
-  EACH(1, NormalDistribution) EACH(1, ClampBetween) \
+  EACH(1, ClampBetween) \
   EACH(2, Times) EACH(2, Over) EACH(2, Pow) EACH(2, Atan2) EACH(2, Extreme<true>) EACH(2, Extreme<false>) \
   EACH(2, SwiGlu) EACH(2, ExpOfDifference) EACH(2, SquaredDifference) EACH(2, RelativeOdds) \
   EACH(2, SquaredError) EACH(2, AbsoluteError) EACH(2, HuberError<W>) EACH(2, KlTerm) \
