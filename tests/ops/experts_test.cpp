@@ -138,7 +138,8 @@ TEST_CASE("the expert ops name what is wrong") {
   const auto choices = Ids::zeros({3, 1});
   const auto weights = pb::Tensor<>::ones({3, 1});
   CHECK_FAILS_WITH("but they are [3,4], [2,6,4] and [2,6,4]", pb::swiglu_experts(x, choices, weights, w, w));
-  CHECK_FAILS_WITH("swiglu_experts: row 0 has id 2", pb::swiglu_experts(x, choices + 2, weights, w, down));
+  CHECK_FAILS_WITH("swiglu_experts: row 1 has id 2",
+                   pb::swiglu_experts(x, Ids::from({3, 1}, {0, 2, 0}), weights, w, down));
   CHECK_FAILS_WITH("the routing is over 4 experts", pb::swiglu_experts(x, pb::route(x), w, down));
   CHECK_FAILS_WITH("but they are [3,4] and [3]", pb::dispatch(x, ids, weights, 7));
   CHECK_FAILS_WITH("the shape of the ids [3,1], but are [3,4]", pb::dispatch(x, choices, x, 7));
