@@ -104,6 +104,17 @@ TEST_CASE("BatchNorm keeps statistics of values too large for its kernel") {
   CHECK((near(layer.running_mean / 1e12, {3}) && near(layer.running_var / 1e24, {8})));
 }
 
+TEST_CASE("out of training, BatchNorm's input gradient does not depend on the input") {
+  nn::BatchNorm<> layer(1, {.eps = 3});
+  layer.training = false;
+  for (const pb::Shape& shape : {pb::Shape{3, 1}, pb::Shape{1, 1, 3}}) {
+    const auto x = pb::Tensor<>::from(shape, {1.0F, INFINITY, NAN});
+    pb::Tape tape;
+    tape.watch(x);
+    CHECK(tape.backward(pb::sum(layer(x)))[x].to_vector() == std::vector{0.5F, 0.5F, 0.5F});
+  }
+}
+
 TEST_CASE("a checkpoint updates BatchNorm's statistics once") {
   const nn::BatchNorm<> layer(1);
   const auto x = leaf({2, 1}, {1, 5});

@@ -54,9 +54,11 @@ struct Pass {
 
   DenseRows<S> xs, dys;
   Index width;
-  S* out;  // y, or dx if that is wanted
+  S* out;            // y, or dx if that is wanted
+  bool only_scales;  // dx under given moments, which an infinite x must not reach
 
-  Pass(View x, View dy, View result) : xs(x), dys(dy), width(x.size(-1)), out(result.as<S>()) {}
+  Pass(View x, View dy, View result, bool is_frozen = false)
+      : xs(x), dys(dy), width(x.size(-1)), out(result.as<S>()), only_scales(is_frozen) {}
 
   /// A pack's terms of the two sums.
   static std::pair<P, P> terms(const S* x, const S* dy, Index j, Index left, P center) {
@@ -105,7 +107,12 @@ struct Pass {
   /// Writes row i. `map_at(j)` gives the map for the pack at j.
   template <class MapAt>
   PULLBACK_INLINE void write(Index i, const MapAt& map_at) const {
-    for_each_pack<W>(width, [&, x = xs[i], dy = dy_row(i), to = out + i * width](Index j, Index left) {
+    const S *const x = xs[i], *const dy = dy_row(i);
+    S* const to = out + i * width;
+    if (IsBackward && only_scales)
+      return for_each_pack<W>(width,
+                              [&](Index j, Index left) { store(to + j, load(dy + j, left) * map_at(j).of_dy, left); });
+    for_each_pack<W>(width, [&](Index j, Index left) {
       const Affine<P> map = map_at(j);
       const P rest = IsBackward ? fma(load(dy + j, left), map.of_dy, map.constant) : map.constant;
       store(to + j, fma(load(x + j, left) - map.center, map.of_x, rest), left);
@@ -218,13 +225,14 @@ void backward(const ChannelNormPlan& plan, const NormViews& arguments, const Mom
   const Sets sets(plan, x.shape());
   const norm_detail::Coefficients<W> weights(arguments.weight, sets.channels, 1);
   const auto weighted = [&](Sums sums, Index c) {
-    return plan.is_frozen ? Sums{} : Sums{weights.data()[c] * sums.plain, weights.data()[c] * sums.product};
+    return Sums{weights.data()[c] * sums.plain, weights.data()[c] * sums.product};
   };
   const Index parts = is_by_columns(plan, x) ? 1 : x.size(0);
   const Scratch<Sums> shares(parts * sets.channels);  // of the bias's and the weight's gradients
   if (is_by_columns(plan, x)) {
     const Layout x_matrix = x.layout->without(2), dy_matrix = dy.layout->without(2);
-    const Pass<true, S> pass({x.data, x.type, &x_matrix}, {dy.data, dy.type, &dy_matrix}, gradients.input);
+    const Pass<true, S> pass({x.data, x.type, &x_matrix}, {dy.data, dy.type, &dy_matrix}, gradients.input,
+                             plan.is_frozen);
     const norm_detail::Coefficients<W> means({}, sets.count, 0);
     for (Index c = 0; c < sets.count; ++c) means.data()[c] = moments[c].mean;
     pass.column_sums(means.data(), shares.data());
@@ -233,7 +241,7 @@ void backward(const ChannelNormPlan& plan, const NormViews& arguments, const Mom
       pass.write_columns(
           [&](Index c) { return moments[c].backward(weights.data()[c], weighted(shares[c], c), sets.size()); });
   } else {
-    const Pass<true, S> pass(x, dy, gradients.input);
+    const Pass<true, S> pass(x, dy, gradients.input, plan.is_frozen);
     sets.run([&](Index set, const auto& each_row) {
       const Moments<W> own = moments[set];
       Sums total;
