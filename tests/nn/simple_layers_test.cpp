@@ -115,6 +115,19 @@ TEST_CASE("out of training, BatchNorm's input gradient does not depend on the in
   }
 }
 
+TEST_CASE("norms stay accurate over a million values that are alike") {
+  constexpr pb::Index length = 1 << 20;
+  const auto x = pb::reshape(pb::expand(pb::Tensor<>::from({2}, {1.1F, -1.1F}), {length / 2, 2}), {1, 1, length});
+  const auto worst = [](const pb::Tensor<>& y) { return pb::max(pb::abs(pb::abs(y) - 1)).item(); };
+  CHECK(worst(pb::layer_norm(x, {.eps = 0})) < 1e-5);
+  const nn::BatchNorm<> layer(1, {.eps = 0});
+  pb::Tape tape;
+  const auto y = layer(x);
+  const auto gradients = tape.backward(y, pb::full_like(y, 0.1F));
+  CHECK(worst(y) < 1e-5);
+  CHECK(gradients[layer.bias].item() == doctest::Approx(0.1 * length).epsilon(1e-5));
+}
+
 TEST_CASE("a checkpoint updates BatchNorm's statistics once") {
   const nn::BatchNorm<> layer(1);
   const auto x = leaf({2, 1}, {1, 5});

@@ -66,14 +66,8 @@ struct Pass {
     return {IsBackward ? load(dy + j, left) : centered, centered};
   }
 
-  PULLBACK_NOINLINE PULLBACK_FLATTEN Sums row_sums(Index i, W center) const {
-    P plain = 0, other = 0;  // two chains
-    const W product = sum_over<W>(width, [&, x = xs[i], dy = dy_row(i)](P sum, Index j, Index left) {
-      const auto [u, centered] = terms(x, dy, j, left, center);
-      plain = std::exchange(other, plain + u);
-      return fma(u, centered, sum);
-    });
-    return {sum_of_lanes(plain + other), product};
+  PULLBACK_INLINE Sums row_sums(Index i, W center) const {
+    return width <= longest_sum<W> ? run_sums(xs[i], dy_row(i), width, center) : long_row_sums(i, center);
   }
 
   /// Each column's sums over all rows. `centers` is padded to whole packs.
@@ -142,6 +136,23 @@ struct Pass {
 
  private:
   const S* dy_row(Index i) const { return IsBackward ? dys[i] : nullptr; }
+
+  PULLBACK_NOINLINE PULLBACK_FLATTEN static Sums run_sums(const S* x, const S* dy, Index count, W center) {
+    P plain = 0, other = 0;  // two chains
+    const W product = sum_over<W>(count, [&](P sum, Index j, Index left) {
+      const auto [u, centered] = terms(x, dy, j, left, center);
+      plain = std::exchange(other, plain + u);
+      return fma(u, centered, sum);
+    });
+    return {sum_of_lanes(plain + other), product};
+  }
+
+  PULLBACK_NOINLINE Sums long_row_sums(Index i, W center) const {
+    Sums total;
+    for (Index j = 0; j < width; j += longest_sum<W>)
+      total += run_sums(xs[i] + j, IsBackward ? dys[i] + j : nullptr, std::min(longest_sum<W>, width - j), center);
+    return total;
+  }
 };
 
 /// The rows [B C, L] that make up each set. One task takes a whole set, so that its later passes find it in the cache.

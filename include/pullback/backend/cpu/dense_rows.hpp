@@ -66,6 +66,10 @@ PULLBACK_INLINE void for_each_pack(Index width, const F& f) {
   if (j < width) f(j, width - j);
 }
 
+/// A longer row is added up in runs. Terms that are alike all round the same way, so one sum's error grows with each.
+template <Wide W>
+inline constexpr Index longest_sum = 512 * lanes<W>;
+
 /// The sum of the lanes that `sum = add(sum, j, left)` gathers over the packs of a row.
 template <Wide W, class F>
 PULLBACK_INLINE W sum_over(Index width, const F& add) {
@@ -74,13 +78,18 @@ PULLBACK_INLINE W sum_over(Index width, const F& add) {
   Index j = 0;
   if (width >= 4 * step) {
     Pack<W> b = 0, c = 0, d = 0;  // four chains hide the latency of each step
+    Pack<W> earlier_runs = 0;
     for (; j + 4 * step <= width; j += 4 * step) {
+      if (j > 0 && j % longest_sum<W> == 0) [[unlikely]]
+        earlier_runs += (a + b) + (c + d), a = b = c = d = 0;
       a = add(a, j, step);
       b = add(b, j + step, step);
       c = add(c, j + 2 * step, step);
       d = add(d, j + 3 * step, step);
     }
     a = (a + b) + (c + d);
+    if (width > longest_sum<W>) [[unlikely]]
+      a += earlier_runs;
   }
   for (; j < width; j += step) a = add(a, j, width - j);
   return sum_of_lanes(a);
