@@ -1,5 +1,6 @@
 // The limits of this machine under this build's flags, on all threads, for the other rows to be set against.
 #include <bench/support.hpp>
+#include <pullback/backend/cpu/micro_kernel.hpp>
 
 namespace bench::peak {
 

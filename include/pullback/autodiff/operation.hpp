@@ -62,7 +62,7 @@ using OutputOf = decltype(ResultOf<Op, Inputs...>::output);
 template <class Op, class... Inputs>
 concept HasBackward = requires(const Op& op, const ResultOf<Op, Inputs...>& result) {
   { op.name } -> std::convertible_to<std::string_view>;
-  requires std::is_trivially_destructible_v<decltype(op.name)>;  // a tape keeps a view of it, and not the op
+  requires std::is_trivially_destructible_v<decltype(Op::name)>;  // a tape keeps a view of it, and not the op
   requires RealOperand<OutputOf<Op, Inputs...>>;
   requires std::tuple_size_v<decltype(result.backward(result.output).by_input())> == detail::real_count<Inputs...>;
 };

@@ -19,8 +19,8 @@
 # 20 __FILE__
 #pragma float_control(except, on, push)  // pullback: compile this file without -ffast-math or its parts: -funsafe-math-optimizations, -fassociative-math, -freciprocal-math, -fno-signed-zeros, -fapprox-func
 #pragma float_control(pop)
-static_assert(!__builtin_isnan(0.0F), "pullback: compile this file without -fno-honor-nans");
-static_assert(!__builtin_isinf(0.0F), "pullback: compile this file without -fno-honor-infinities");
+static_assert(__builtin_isnan(0.0F) == 0, "pullback: compile this file without -fno-honor-nans");
+static_assert(__builtin_isinf(0.0F) == 0, "pullback: compile this file without -fno-honor-infinities");
 #pragma clang diagnostic pop
 // clang-format on
 

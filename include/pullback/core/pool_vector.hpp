@@ -8,6 +8,8 @@
 
 namespace pullback {
 
+// NOLINTBEGIN(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion): T may be a pointer
+
 /// The part of std::vector that the library uses. Growing moves the elements, which must not throw.
 template <class T>
 class PoolVector {
@@ -91,7 +93,6 @@ class PoolVector {
   }
 
  private:
-  // NOLINTBEGIN(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion): T may be a pointer
   /// At least doubles the room.
   PULLBACK_NOINLINE void grow(std::size_t count) {
     const std::size_t capacity = std::max({count, 2 * capacity_, detail::block_alignment / sizeof(T)}), size = size_;
@@ -105,7 +106,6 @@ class PoolVector {
     for (std::size_t i = 0; i < size_; ++i) data_[i].~T();
     detail::pool_free(data_, capacity_ * sizeof(T));
   }
-  // NOLINTEND(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion)
 
   void copy(const T* values, std::size_t count) {
     for (reserve(count); size_ < count; ++size_) new (data_ + size_) T(values[size_]);
@@ -122,5 +122,7 @@ class PoolVector {
   T* data_ = nullptr;
   std::size_t size_ = 0, capacity_ = 0;
 };
+
+// NOLINTEND(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion)
 
 }  // namespace pullback

@@ -108,7 +108,7 @@ struct Rsqrt : Rule {
 
 /// The derivative of a rule F whose slope follows from its value.
 template <class F>
-struct SlopeByValue : Rule {
+struct SlopeByValue : Rule {  // NOLINT(bugprone-crtp-constructor-accessibility): functors must be aggregates
   template <std::size_t, class X>
   PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
     return F::slope_at_value(t, evaluate(F{}, x));

@@ -73,7 +73,7 @@ PULLBACK_NOINLINE void multiply_tiny(const Gemm& g, Index count, const Steps& st
   const bool has_bias = g.bias.data != nullptr;
   constexpr std::size_t together = 4;  // columns that share each load of a; a short run repeats its last
   for (Index j = 0, rows = g.c.rows, cols = g.c.cols, depth = g.a.cols; j < cols; j += Index{together}) {
-    Index col[together];
+    Index col[together];  // NOLINT(modernize-avoid-c-arrays): nvcc mistranslates a std::array of this size
     for (std::size_t t = 0; t < together; ++t) col[t] = std::min(j + static_cast<Index>(t), cols - 1);
     for (Index lane = 0; lane < count; lane += lanes<W>) {
       for (Index i = 0; i < rows; ++i) {
