@@ -10,14 +10,23 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+set(pullback_warnings -Wall -Wextra -Wconversion $<$<BOOL:${PULLBACK_WERROR}>:-Werror>
+                      $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)  # about libstdc++ 12's own stable_sort
+
 add_library(pullback_develop INTERFACE)
 target_link_libraries(pullback_develop INTERFACE pullback::io)
 target_include_directories(pullback_develop INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(pullback_develop INTERFACE PULLBACK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_compile_options(pullback_develop INTERFACE -Wall -Wextra -Wconversion $<$<BOOL:${PULLBACK_WERROR}>:-Werror>
-                                                  $<$<BOOL:${PULLBACK_ARCH}>:-march=${PULLBACK_ARCH}>)
-# Clang warns about libstdc++ 12's own stable_sort.
-target_compile_options(pullback_develop INTERFACE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
+target_compile_options(pullback_develop INTERFACE ${pullback_warnings} $<$<BOOL:${PULLBACK_ARCH}>:-march=${PULLBACK_ARCH}>)
+
+if(TARGET pullback_compiled)
+  list(TRANSFORM pullback_builds PREPEND pullback_kernels_ OUTPUT_VARIABLE kernels)
+  set_property(TARGET pullback_compiled ${kernels} APPEND PROPERTY COMPILE_OPTIONS ${pullback_warnings})
+  # Never built. It shows src/ to clang-tidy once, and without the flags that only GCC knows.
+  add_library(pullback_lint OBJECT EXCLUDE_FROM_ALL src/choose.cpp src/kernels.cpp)
+  target_link_libraries(pullback_lint PRIVATE pullback_develop)
+  target_compile_definitions(pullback_lint PRIVATE PULLBACK_INSTALL=pullback_install_baseline)
+endif()
 
 # For the examples and benchmarks, which run on pullback::compiled where that is built.
 add_library(pullback_program INTERFACE)

@@ -29,7 +29,7 @@ auto builds() {
 
 void install_best() {
   constexpr const char* variable = "PULLBACK_MAX_INSTRUCTION_SET";
-  const char* setting = std::getenv(variable);
+  const char* setting = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
   const std::string_view most = setting != nullptr ? setting : "";
   void (*install)() = nullptr;
   std::string names;
