@@ -28,7 +28,7 @@ class Canvas {
   void line(double x0, double y0, double x1, double y1) {
     constexpr std::array<int, 8> bit{0, 3, 1, 4, 2, 5, 6, 7};  // Unicode's numbering of the dots, row by row
     const Index column0 = column_at(x0), row0 = row_at(y0), column1 = column_at(x1), row1 = row_at(y1);
-    const Index steps = std::max<Index>({std::abs(column1 - column0), std::abs(row1 - row0), 1});
+    const Index steps = std::max({std::abs(column1 - column0), std::abs(row1 - row0), Index{1}});
     for (Index i = 0; i <= steps; ++i) {
       const auto between = [&](Index from, Index to) { return (from * (steps - i) + to * i + steps / 2) / steps; };
       const Index column = between(column0, column1), row = between(row0, row1);
