@@ -33,9 +33,9 @@ PULLBACK_NOINLINE void multiply_in_registers() {
 void add_arithmetic(const std::string& name, pb::DType precision) {
   cpu::with_unit<float>(precision, [&]<class E>(E) {
     const Index tasks = tasks_per_thread * pb::num_threads();
-    const Run run = [tasks] { cpu::Crew(tasks, long_job).run([](Index, int) { multiply_in_registers<E>(); }); };
+    const auto run = [tasks] { cpu::Crew(tasks, long_job).run([](Index, int) { multiply_in_registers<E>(); }); };
     const Index per_step = 2 * Index{chains} * cpu::lanes<float> * cpu::unit_depth<E>;
-    add("peak/" + name, [run] { return run; }, static_cast<double>(tasks * steps * per_step));
+    add("peak/" + name, [run] { return Run(run); }, static_cast<double>(tasks * steps * per_step));
   });
 }
 

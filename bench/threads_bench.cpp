@@ -66,6 +66,7 @@ void compare(benchmark::State& state, const std::function<Run()>& prepare, const
   const Run run = prepare();
   run();
   std::vector<std::jthread> rivals;
+  rivals.reserve(pb::to_size(machine.rivals));
   for (int core = 0; core < machine.rivals; ++core) {
     rivals.emplace_back([core](const std::stop_token& stop) {
       const Pinned on_its_core(core);

@@ -9,7 +9,7 @@ namespace pullback::cpu::inline PULLBACK_ISA {
 
 template <Element W, std::size_t Inputs, std::size_t Outputs, class... Functors>
 void install_loops() {
-  (PrebuiltLoop<W, Functors, Inputs, Outputs>::set(functor_loop<W, Functors, Inputs, Outputs>), ...);
+  (PrebuiltLoop<W, Functors, Inputs, Outputs>{}.set(functor_loop<W, Functors, Inputs, Outputs>), ...);
 }
 
 template <Wide W, std::size_t Inputs, class Functor>

@@ -30,7 +30,7 @@ template <class Result, class... Arguments, class... Key>
 struct Prebuilt<Result(Arguments...), Key...> {
   using Function = Result(Arguments...);
 
-  static void set(Function* kernel) { slot<Function, Key...> = kernel; }
+  void set(Function* kernel) const { slot<Function, Key...> = kernel; }
 
   /// Null if the library does not have it.
   static Function* get() {
