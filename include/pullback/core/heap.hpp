@@ -116,9 +116,10 @@ class Heap {
   }
 
   Block* grow(std::size_t size) {
-    // Segments grow with the heap, to keep them few. Free ones were too small for this request: letting them go once
-    // the heap passes 1.5 times its peak keeps it under twice the peak when shapes vary.
-    const std::size_t bytes = round_to(std::max(size, held_ / 8), huge_page);
+    // Segments grow with the heap, to keep them few, but slowly, as blocks come to touch all of the last one. Free ones
+    // were too small for this request: letting them go once the heap passes 1.5 times its peak keeps it under twice
+    // the peak when shapes vary.
+    const std::size_t bytes = round_to(std::max(size, held_ / 32), huge_page);
     const std::size_t budget = std::max(peak_, live_ + size) / 2 * 3;
     trim(budget - std::min(budget, bytes));
     void* segment = ::operator new(bytes, std::align_val_t{huge_page}, std::nothrow);
