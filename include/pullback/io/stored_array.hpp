@@ -196,15 +196,14 @@ struct StoredArray {
 template <class B>
 using Untyped = Operand<float, B>;
 
-inline bool is_on_host(const AnyTensor& x) { return std::strcmp(x.body().backend, BackendTraits<Cpu>::name) == 0; }
+inline bool is_on_host(const AnyTensor& x) { return x.backend() == BackendTraits<Cpu>::name; }
 
 /// An untyped handle does not lead to its backend, so callers name the one that they use beside the CPU.
 template <class B>
 void check_backend(std::string_view op, std::string_view name, const AnyTensor& x) {
   if (!x.defined()) fail(op, "the tensor ", std::quoted(name), " is undefined");
-  if (!is_on_host(x) && std::strcmp(x.body().backend, BackendTraits<B>::name) != 0)
-    fail(op, "the tensor ", std::quoted(name), " is on ", x.body().backend,
-         "; give that backend as the template argument");
+  if (!is_on_host(x) && x.backend() != BackendTraits<B>::name)
+    fail(op, "the tensor ", std::quoted(name), " is on ", x.backend(), "; give that backend as the template argument");
 }
 
 /// Overwrites `target`, of the array's shape, and counts that as a write.
