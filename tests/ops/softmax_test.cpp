@@ -31,6 +31,9 @@ TEST_CASE("softmax over several axes is softmax over their elements") {
   CHECK(close(pb::reshape(pb::softmax(x, {1, 2}), {2, 15}), pb::softmax(flat), 1e-12));
   CHECK(close(pb::logsumexp(x, {1, 2}), pb::logsumexp(flat, 1), 1e-12));
   CHECK(near(pb::logsumexp(x), {std::log(pb::sum(pb::exp(x)).item())}, 1e-12));
+  const auto odds = pb::Tensor<double>::from({2, 2}, {1, 2, 3, 4});
+  CHECK(near(pb::softmax(pb::log(odds), {}), {0.1, 0.2, 0.3, 0.4}, 1e-12));
+  CHECK(close(pb::log_softmax(pb::log(odds), {}), pb::log(odds / 10), 1e-12));
 }
 
 TEST_CASE("softmax is right for huge, infinite and NaN logits, along either axis") {

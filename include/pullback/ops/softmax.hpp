@@ -143,9 +143,10 @@ WorkTensor<X> logsumexp(const X& x, const Axes& axes = {}, bool keep = false) {
   return reshape(cast<typename X::WorkType>(y), axes.reduce("logsumexp", x.shape(), keep));
 }
 
-/// Over several axes at once.
+/// Over several axes at once; `{}` is all of them.
 template <RealOperand X>
-X log_softmax(const X& x, std::initializer_list<Axis> axes) {
+X log_softmax(const X& x, std::initializer_list<Axis> listed) {
+  const Axes axes = listed.size() > 0 ? Axes(listed) : Axes();
   const WorkTensor<X> wide = cast<typename X::WorkType>(x);
   const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
   return X(Unchecked{}, retype(shifted - logsumexp(shifted, axes, keep_dims), x.dtype()));
