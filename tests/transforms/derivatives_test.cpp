@@ -241,4 +241,11 @@ TEST_CASE("gradcheck names the mode that is wrong") {
   CHECK(check({.in_definition = 1.001}).find("reverse over reverse: ") != std::string::npos);
 }
 
+TEST_CASE("gradcheck is not fooled by huge or infinite differences") {
+  const X one = X::ones({2});
+  CHECK(pb::gradcheck([](const X& x) { return x * x * 1e160; }, one));
+  CHECK_FALSE(pb::gradcheck([](const X& x) { return x * pb::detach(x) * 1e160; }, one));
+  CHECK_FALSE(pb::gradcheck([&](const X& x) { return x + pb::where(x > 1, one * INFINITY, 0); }, one));
+}
+
 }  // namespace testing::derivatives

@@ -62,7 +62,12 @@ class Gradcheck {
 
  private:
   X random_like(const X& x) { return normal<double, B>(x.shape(), rng_); }
-  static double norm(const X& x) { return std::sqrt(sum(x * x).item()); }
+
+  static double norm(const X& x) {
+    double total = 0;
+    for (const double value : x.to_vector()) total = std::hypot(total, value);  // a square could overflow
+    return total;
+  }
 
   /// `vjp` for a number of inputs known only at run time.
   static Inputs pull_back(const Function& f, Inputs inputs, const X& dy) {
@@ -97,11 +102,11 @@ class Gradcheck {
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       const X direction = random_like(inputs_[i]);
       const X expected = difference(f, i, direction);
+      const double size = norm(expected);
       const auto judge = [&](std::string_view mode, double error) {
-        if (!(error <= options_.tolerance * (norm(expected) + 1)))
-          report_.failures +=
-              join({mode, ": the derivative in input ", i, " of shape ", inputs_[i].shape(), " is off by ", error,
-                    ", where finite differences have a norm of ", norm(expected), "\n"});
+        if (!(error <= options_.tolerance * (size + 1)) || std::isinf(size))
+          report_.failures += join({mode, ": the derivative in input ", i, " of shape ", inputs_[i].shape(),
+                                    " is off by ", error, ", where finite differences have a norm of ", size, "\n"});
       };
       if (!forward.empty()) judge(forward, norm(push_forward(f, i, direction) - expected));
       if (!reverse.empty()) judge(reverse, std::abs((sum(gradients[i] * direction) - sum(dy * expected)).item()));
