@@ -110,6 +110,8 @@ TEST_CASE("TrainingState: a state that does not fit changes nothing") {
   Run other_data(8), other_setting(7, 0.2), other_model, fitting;
   refuses(other_data, "batcher.items was 7 in the saved run, but is now 8");
   refuses(other_setting, "noise was 0.1 in the saved run, but is now 0.2");
+  Run rounded_setting(7, static_cast<double>(0.1F));
+  refuses(rounded_setting, "noise was 0.1 in the saved run, but is now 0.10000000149011612");
   other_model.model.running = pb::Tensor<>::zeros({2});
   refuses(other_model, "tensor \"model.running\" is [] in the file, but should be [2]");
   auto narrow = pb::Tensor<pb::half>::zeros({2});

@@ -8,22 +8,11 @@
 namespace pullback {
 namespace detail {
 
-/// A CSV field that a spreadsheet shows as this text, and never runs as a formula.
-inline std::string csv_text(std::string text) {
-  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, 1, '\'');
-  if (text.find_first_of(",;\"\t\r\n") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted += '"';
-}
-
-/// The fewest digits that give the number back, as a float if it is one.
+/// The fewest digits that give the number back as a W.
 template <Wide W>
 std::string shortest_text(W x) {
   std::array<char, 32> text{};
-  const bool is_float = std::abs(x) <= std::numeric_limits<float>::max() && static_cast<float>(x) == x;
-  return {text.data(), is_float ? std::to_chars(text.data(), text.data() + text.size(), static_cast<float>(x)).ptr
-                                : std::to_chars(text.data(), text.data() + text.size(), x).ptr};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), x).ptr};
 }
 
 }  // namespace detail
@@ -58,7 +47,7 @@ class BasicLossHistory {
     std::string text = "step";
     decltype(Series::steps) steps;
     for (const Series& each : series_) {
-      text += detail::join({",", detail::csv_text(each.name)});
+      text += detail::join({",", field(each.name)});
       steps.insert(steps.end(), each.steps.begin(), each.steps.end());
     }
     std::sort(steps.begin(), steps.end());
@@ -68,8 +57,7 @@ class BasicLossHistory {
       for (const Series& each : series_) {
         const auto at = std::lower_bound(each.steps.begin(), each.steps.end(), step);
         text += ',';
-        if (at != each.steps.end() && *at == step)
-          text += detail::shortest_text(each.values[to_size(at - each.steps.begin())]);
+        if (at != each.steps.end() && *at == step) text += field(each.values[to_size(at - each.steps.begin())]);
       }
     }
     return text += '\n';
@@ -86,6 +74,21 @@ class BasicLossHistory {
   }
 
  private:
+  /// A CSV field that a spreadsheet shows as this text, and never runs as a formula.
+  static std::string field(std::string text) {
+    if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, 1, '\'');
+    if (text.find_first_of(",;\"\t\r\n") == std::string::npos) return text;
+    std::string quoted = "\"";
+    for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
+    return quoted += '"';
+  }
+
+  /// A value that was a float gets only a float's digits.
+  static std::string field(double x) {
+    const bool is_float = std::abs(x) <= std::numeric_limits<float>::max() && static_cast<float>(x) == x;
+    return is_float ? detail::shortest_text(static_cast<float>(x)) : detail::shortest_text(x);
+  }
+
   std::vector<Series> series_;
 };
 
