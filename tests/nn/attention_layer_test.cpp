@@ -66,6 +66,7 @@ TEST_CASE("a cache can be branched, cut back and reordered, and a failed call le
   const Values x = random_values({2, 8, 8}), other = random_values({2, 1, 8}), last = pb::slice(x, 1, 7);
   const Values expected = pb::slice(layer(x), 1, 7);
   Cache cache;
+  CHECK_FAILS_WITH("KvCache: has no keys or values until", cache.keys());
   layer(pb::slice(x, 1, 0, 6), {.cache = &cache});
   Cache branch = cache;
   layer(pb::slice(x, 1, 6, 7), {.cache = &cache});

@@ -65,6 +65,14 @@ TEST_CASE("a loss refuses shapes that merely broadcast") {
                    pb::mse_loss(pb::Tensor<>::zeros({3, 1}), pb::Tensor<>::zeros({3})));
 }
 
+TEST_CASE("a loss refuses a bad shape under its own name") {
+  const auto one = pb::Tensor<>::ones({}), two = pb::Tensor<>::ones({2});
+  CHECK_FAILS_WITH("kl_divergence: axis -1 is out of range", pb::kl_divergence(one, one));
+  CHECK_FAILS_WITH("triplet_loss: axis -1 is out of range", pb::triplet_loss(one, one, one));
+  CHECK_FAILS_WITH("binary_cross_entropy_with_logits: the positive weight [3] does not broadcast to the logits [2]",
+                   pb::binary_cross_entropy_with_logits(two, two, pb::Tensor<>::ones({3})));
+}
+
 TEST_CASE("linear_cross_entropy in every mode") {
   const Ids targets = Ids::from({2, 2}, {4, -100, 0, 6});
   check_op([&](const auto& x, const auto& w,

@@ -14,8 +14,8 @@ class KvCache : CarriedState {
   Index length() const { return length_; }
 
   /// Views of all the positions so far, in the type in which they came.
-  Entries keys() const { return slice(keys_, 2, 0, length_); }
-  Entries values() const { return slice(values_, 2, 0, length_); }
+  Entries keys() const { return filled(keys_); }
+  Entries values() const { return filled(values_); }
 
   /// Gradients flow back through the cache if an open tape tracks the entries.
   void append(const Entries& keys, const Entries& values) {
@@ -46,6 +46,11 @@ class KvCache : CarriedState {
  private:
   static constexpr std::string_view name = "KvCache";
 
+  Entries filled(const Entries& store) const {
+    if (!store.defined()) fail(name, "has no keys or values until some are appended");
+    return slice(store, 2, 0, length_);
+  }
+
   void require_fits(const Entries& store, const Entries& more) const {
     if (length_ > 0 && (more.dtype() != store.dtype() || more.shape().without(2) != store.shape().without(2)))
       fail(name, "holds ", store.dtype(), store.shape().with(2, length_), ", which ", more.dtype(), more.shape(),
@@ -56,13 +61,13 @@ class KvCache : CarriedState {
     const Index total = length_ + more.size(2);
     if (length_ == 0) store = Entries::empty(more.shape().with(2, 0), more.dtype());
     if (is_tracked(name, store, more)) {
-      store = concat({slice(store, 2, 0, length_), more}, 2);
+      store = concat({filled(store), more}, 2);
       return;
     }
     // A store that a tape has saved, or that a copy shares, stays as it is.
     if (total > store.size(2) || !store.is_exclusive()) {
       const Entries roomier = Entries::empty(more.shape().with(2, total + total / 2), more.dtype());
-      slice(roomier, 2, 0, length_).assign(slice(store, 2, 0, length_));
+      slice(roomier, 2, 0, length_).assign(filled(store));
       store = roomier;
     }
     slice(store, 2, length_, total).assign(more);

@@ -135,6 +135,9 @@ WorkTensor<X> huber_loss(const X& input, const OperandOf<X>& target, HuberLoss o
 template <RealOperand X>
 WorkTensor<X> binary_cross_entropy_with_logits(const X& logits, const OperandOf<X>& targets,
                                                const OperandOf<X>& positive_weight, Loss options = {}) {
+  if (!broadcasts_to(positive_weight.shape(), logits.shape()))
+    fail(detail::BinaryCrossEntropy::name, "the positive weight ", positive_weight.shape(),
+         " does not broadcast to the logits ", logits.shape());
   const WorkTensor<X> weight = expand(cast<typename X::WorkType>(positive_weight), logits.shape());
   return detail::reduce_losses(detail::elementwise_loss(detail::BinaryCrossEntropy{}, logits, targets, weight),
                                options.reduction);
@@ -148,6 +151,7 @@ WorkTensor<X> binary_cross_entropy_with_logits(const X& logits, const OperandOf<
 /// KL(target || input) for distributions along the last axis, one loss for each. The input holds log-probabilities.
 template <RealOperand X>
 WorkTensor<X> kl_divergence(const X& input, const OperandOf<X>& target, KlDivergence options = {}) {
+  checked_axis(detail::KlTerm::name, -1, input.shape());
   const WorkTensor<X> terms = detail::elementwise_loss(detail::KlTerm{options.log_target}, input, target);
   return detail::reduce_losses(sum(terms, -1), options.reduction);
 }
@@ -176,6 +180,7 @@ WorkTensor<X> info_nce(const X& queries, const OperandOf<X>& keys, InfoNce optio
 template <RealOperand X>
 WorkTensor<X> triplet_loss(const X& anchor, const OperandOf<X>& positive, const OperandOf<X>& negative,
                            TripletLoss options = {}) {
+  checked_axis("triplet_loss", -1, anchor.shape());
   const auto distance = [&, from = cast<typename X::WorkType>(anchor)](const OperandOf<X>& to) {
     return detail::lengths(from - detail::widened_like("triplet_loss", anchor, to), 0, false);
   };
