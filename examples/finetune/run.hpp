@@ -64,8 +64,9 @@ class Run {
       progress.update(optimizer_.steps(), loss);
       if (out_ && optimizer_.steps() % flags_.save_every == 0) state_.save(state_file());
     }
-    if (out_ && StopRequest::signal() != 0) state_.save(state_file());
-    return StopRequest::signal();
+    const int signal = StopRequest::signal();
+    if (out_ && signal != 0) state_.save(state_file());
+    return signal;
   }
 
   /// Every pass has as many targets, so the mean of their gradients is that of one large batch.
