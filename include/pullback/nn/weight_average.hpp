@@ -80,7 +80,7 @@ class WeightAverage {
 
   NamedTensors parameters_;
   std::optional<double> decay_;
-  std::vector<AnyTensor> averages_;
+  PoolVector<AnyTensor> averages_;
   Tensor<std::int64_t> count_ = Tensor<std::int64_t>::zeros({});
 };
 

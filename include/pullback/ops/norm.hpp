@@ -60,9 +60,11 @@ inline void check_norm(std::string_view op, double eps, const AnyTensor& x, cons
   require_untracked(op, x, weight, bias);
   check_eps(op, eps);
   if (x.rank() == 0) fail(op, "the input needs an axis to normalize over, but its shape is []");
-  for (const auto& [role, given] : {std::pair{"weight", &weight}, std::pair{"bias", &bias}})
-    if (given->defined() && given->shape() != Shape{x.size(-1)})
-      fail(op, "input ", x.shape(), " needs a ", role, " of [", x.size(-1), "], but it is ", given->shape());
+  const auto check = [&](const char* role, const AnyTensor& given) {
+    if (given.defined() && given.shape() != Shape{x.size(-1)})
+      fail(op, "input ", x.shape(), " needs a ", role, " of [", x.size(-1), "], but it is ", given.shape());
+  };
+  check("weight", weight), check("bias", bias);
 }
 
 }  // namespace detail

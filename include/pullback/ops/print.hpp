@@ -7,18 +7,23 @@ namespace pullback {
 namespace detail {
 
 /// Lays a tensor's elements out in nested brackets and aligned columns.
+template <Element W, class B>
 class Table {
  public:
-  // A tensor of more than `most` elements shows only `edge` at each end of each axis.
-  static constexpr Index most = 1000, edge = 3;
-
-  explicit Table(const Shape& shape) : shape_(shape) {}
-
-  bool is_cut(int axis) const { return shape_.product() > most && shape_[axis] > 2 * edge; }
-
-  void add(std::string cell) {
-    width_ = std::max(width_, cell.size());
-    cells_.push_back(std::move(cell));
+  /// Numbers take the precision and the notation of `format`.
+  Table(const Operand<W, B>& x, const std::ostream& format) : shape_(x.shape()) {
+    Operand<W, B> shown = detach(x);
+    for (int axis = 0; axis < x.rank(); ++axis)
+      if (is_cut(axis)) shown = concat({slice(shown, axis, 0, edge), slice(shown, axis, -edge)}, axis);
+    std::ostringstream cell;
+    cell.imbue(std::locale::classic());
+    cell.flags((format.flags() & std::ios::floatfield) | std::ios::boolalpha | std::ios::dec);
+    cell.precision(format.precision());
+    for (const W value : cast<W>(shown).to_vector()) {
+      cell.str("");
+      value != value ? cell << "nan" : cell << value;
+      width_ = std::max(width_, cells_.emplace_back(cell.str()).size());
+    }
   }
 
   std::string text() const {
@@ -30,6 +35,11 @@ class Table {
   }
 
  private:
+  // A tensor of more than `most` elements shows only `edge` at each end of each axis.
+  static constexpr Index most = 1000, edge = 3;
+
+  bool is_cut(int axis) const { return shape_.product() > most && shape_[axis] > 2 * edge; }
+
   void write(std::string& text, int axis, std::size_t& next) const {
     if (axis == shape_.size()) {
       const std::string& cell = cells_[next++];
@@ -51,7 +61,7 @@ class Table {
   }
 
   Shape shape_;
-  std::vector<std::string> cells_;
+  PoolVector<std::string> cells_;
   std::size_t width_ = 0;
 };
 
@@ -61,21 +71,7 @@ class Table {
 template <AnyOperand X>
 std::ostream& operator<<(std::ostream& out, const X& x) {
   if (!x.defined()) return out << "undefined";
-  using W = typename X::WorkType;
-  detail::Table table(x.shape());
-  OperandOf<X> shown = detach(x);
-  for (int axis = 0; axis < x.rank(); ++axis)
-    if (table.is_cut(axis))
-      shown = concat({slice(shown, axis, 0, detail::Table::edge), slice(shown, axis, -detail::Table::edge)}, axis);
-  std::ostringstream cell;
-  cell.imbue(std::locale::classic());
-  cell.flags((out.flags() & std::ios::floatfield) | std::ios::boolalpha | std::ios::dec);
-  cell.precision(out.precision());
-  for (const W value : cast<W>(shown).to_vector()) {
-    cell.str("");
-    value != value ? cell << "nan" : cell << value;
-    table.add(cell.str());
-  }
+  const detail::Table<typename X::WorkType, typename X::BackendType> table(x, out);
   return out << detail::join({x.dtype(), x.shape(), x.rank() > 1 && x.size() > 0 ? "\n" : " ", table.text()});
 }
 

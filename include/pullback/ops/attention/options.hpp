@@ -55,9 +55,11 @@ PULLBACK_NOINLINE inline AttentionPlan attention_sizes(const AnyTensor& q, const
   AttentionPlan plan{query[0], key[1], query[1] / std::max<Index>(key[1], 1), query[2], key[2], query[3], value[3]};
   checked_size(name, plan.scores());
   checked_size(name, query.with(3, value[3]));
-  for (const auto& [what, x] : {std::pair{"bias", &bias}, std::pair{"mask", &mask}})
-    if (x->defined() && !broadcasts_to(x->shape(), plan.scores()))
-      fail(name, "the ", what, " ", x->shape(), " does not broadcast to the scores ", plan.scores());
+  const auto check = [&](const char* what, const AnyTensor& x) {
+    if (x.defined() && !broadcasts_to(x.shape(), plan.scores()))
+      fail(name, "the ", what, " ", x.shape(), " does not broadcast to the scores ", plan.scores());
+  };
+  check("bias", bias), check("mask", mask);
   return plan;
 }
 
