@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <tests/support/check_op.hpp>
 #include <tests/support/sanitizers.hpp>
 #include <thread>
@@ -44,6 +47,27 @@ TEST_CASE("the pool stays within twice the peak when sizes keep growing, and rel
   CHECK(pb::memory_use().live == before.live);
   pb::poison_new_memory(true);
 }
+
+#ifdef __linux__
+TEST_CASE("released memory is no longer resident, though the C library may keep its addresses") {
+  for (int round = 0; round < 3; ++round) {  // glibc stops unmapping blocks of a size that it has seen freed
+    pb::release_memory();
+    auto x = pb::Tensor<>::ones({5'000'000});
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    float* const middle = x.data() + x.size() / 2;
+    void* const start = middle - reinterpret_cast<std::uintptr_t>(middle) % page / sizeof(float);
+    const auto is_resident = [&] {
+      unsigned char state = 0;
+      return mincore(start, page, &state) == 0 && (state & 1) != 0;
+    };
+    REQUIRE(is_resident());
+    const auto above = pb::Tensor<>::empty({5'000'000});  // keeps the allocator from simply shrinking
+    x = {};
+    pb::release_memory();
+    CHECK_FALSE(is_resident());
+  }
+}
+#endif
 
 TEST_CASE("a tensor may be freed on another thread, after the one that made it has ended") {
   const std::size_t live = pb::memory_use().live;

@@ -6,11 +6,9 @@
 #pragma once
 
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <atomic>
 #include <bit>
-#include <new>
 #include <pullback/core/config.hpp>
 #include <pullback/core/heap.hpp>
 #include <utility>
@@ -60,14 +58,10 @@ class Desks {
   }
 
   [[gnu::cold]] void make_room(int workers) {
-    constexpr std::align_val_t huge_page{2 * stride};
     const std::size_t count = std::bit_ceil(static_cast<std::size_t>(workers));
-    ::operator delete(memory_, huge_page);
-    memory_ = workers > 0 ? static_cast<std::byte*>(::operator new(count * stride, huge_page, std::nothrow)) : nullptr;
+    if (memory_ != nullptr) return_pages(memory_, static_cast<std::size_t>(workers_) * stride);
+    memory_ = workers > 0 ? static_cast<std::byte*>(take_pages(count * stride)) : nullptr;
     workers_ = memory_ != nullptr ? static_cast<int>(count) : 0;
-#ifdef MADV_HUGEPAGE
-    if (memory_ != nullptr) madvise(memory_, count * stride, MADV_HUGEPAGE);
-#endif
   }
 
   alignas(block_alignment) std::atomic<pthread_t> owner_{};

@@ -2,14 +2,13 @@
 // which held activations serves gradients next, whatever their sizes.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <new>
+#include <pullback/core/huge_pages.hpp>
 #include <pullback/core/sanitizer.hpp>
 
 namespace pullback::detail {
@@ -64,7 +63,7 @@ class Heap {
         unlist(block);
         held_ -= block->size;
         sanitizer::allow(block, block->size);
-        ::operator delete(block, std::align_val_t{huge_page});
+        return_pages(block, block->size);
       }
     }
   }
@@ -75,7 +74,6 @@ class Heap {
   std::size_t held() const { return held_; }
 
  private:
-  static constexpr std::size_t huge_page = std::size_t{2} << 20;
   static constexpr std::size_t smallest_block = 1024;
   static constexpr std::size_t largest_block = SIZE_MAX / 4;  // so that no sum of sizes wraps around
   static constexpr std::size_t guard_bytes = 256;             // after each block, for the address sanitizer
@@ -122,11 +120,8 @@ class Heap {
     const std::size_t bytes = round_to(std::max(size, held_ / 32), huge_page);
     const std::size_t budget = std::max(peak_, live_ + size) / 2 * 3;
     trim(budget - std::min(budget, bytes));
-    void* segment = ::operator new(bytes, std::align_val_t{huge_page}, std::nothrow);
+    void* segment = take_pages(bytes);
     if (segment == nullptr) return nullptr;
-#ifdef MADV_HUGEPAGE
-    madvise(segment, bytes, MADV_HUGEPAGE);
-#endif
     held_ += bytes;
     sanitizer::forbid(static_cast<Block*>(segment) + 1, bytes - sizeof(Block));
     return new (segment) Block{.size = bytes, .is_last = true};
