@@ -131,6 +131,17 @@ TEST_CASE("the rounding of the mean does not reach layer_norm") {
   check_rows();
 }
 
+TEST_CASE("the means in layer_norm do not drift over a long row of like values") {
+  constexpr pb::Index each = 300'000;
+  const auto x = pb::concat({pb::Tensor<>::full({each}, 0.1F), pb::Tensor<>::full({each}, 2.3F)}, 0);
+  x.set_requires_grad();
+  pb::Tape tape;
+  const auto y = pb::layer_norm(x, {.eps = 0});
+  const auto dx = tape.backward(y, pb::Tensor<>::full(x.shape(), 1.1F))[x];
+  CHECK(pb::max(pb::abs(pb::abs(y) - 1)).item() < tolerance_of(pb::DType::Float32));
+  CHECK(pb::max(pb::abs(dx)).item() < tolerance_of(pb::DType::Float32));  // the sum of y is a constant
+}
+
 TEST_CASE("rms_norm of zeros") {
   const auto x = leaf({4}, {0, 0, 0, 0}), w = leaf({4}, {1, 1, 1, 1});
   pb::Tape tape;

@@ -36,6 +36,23 @@ TEST_CASE("softmax over several axes is softmax over their elements") {
   CHECK(close(pb::log_softmax(pb::log(odds), {}), pb::log(odds / 10), 1e-12));
 }
 
+TEST_CASE("the sums of softmax do not drift over a large vocabulary of like logits") {
+  constexpr pb::Index rest = 299'999;
+  const auto row = [](float first, float others) {
+    return pb::concat({pb::Tensor<>::full({1}, first), pb::Tensor<>::full({rest}, others)}, 0);
+  };
+  const auto x = row(1, 0.125F), dy = row(0, 0.1F);
+  x.set_requires_grad();
+  const double first = 1 / (1 + rest * std::exp(-0.875));
+  const auto ratio = [](const pb::Tensor<>& all, double expected) { return pb::select(all, 0, 0).item() / expected; };
+  const auto one = doctest::Approx(1).epsilon(tolerance_of(pb::DType::Float32)).scale(0);
+  pb::Tape tape;
+  const auto p = pb::softmax(x, 0), log_p = pb::log_softmax(x, 0);
+  CHECK(ratio(p, first) == one);
+  CHECK(ratio(tape.backward(p, dy, {.keep = true})[x], -0.1 * first * (1 - first)) == one);
+  CHECK(ratio(tape.backward(log_p, dy)[x], -0.1 * rest * first) == one);
+}
+
 TEST_CASE("softmax is right for huge, infinite and NaN logits, along either axis") {
   const auto rows = pb::Tensor<double>::from({5, 2}, {1e9, 1e9, 0, -inf, -inf, -inf, inf, 0, NAN, -inf});
   for (const pb::Index axis : {1, 0}) {

@@ -91,6 +91,16 @@ decltype(auto) with_element(DType type, F&& f) {
   }
 }
 
+/// As `with_element`, among the types that compute in W.
+template <Wide W, class F>
+decltype(auto) with_storage([[maybe_unused]] DType type, const F& f) {
+  if constexpr (std::same_as<W, float>) {
+    if (type == DType::BFloat16) return f(bfloat16{});
+    if (type == DType::Float16) return f(half{});
+  }
+  return f(W{});
+}
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 

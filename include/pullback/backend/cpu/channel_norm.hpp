@@ -283,7 +283,7 @@ struct Fused<ChannelNormPlan, Cpu> {
   template <Wide W>
   static bool forward(const ChannelNormPlan& plan, const NormViews& arguments, View output, View moments) {
     bool is_sound = false;
-    cpu::with_storage<W>(output.type, [&]<class S>(S) {
+    with_storage<W>(output.type, [&]<class S>(S) {
       is_sound = cpu::channel_detail::forward<S>(plan, arguments, output, moments.as<Moments<W>>());
     });
     return is_sound;
@@ -292,7 +292,7 @@ struct Fused<ChannelNormPlan, Cpu> {
   template <Wide W>
   static void backward(const ChannelNormPlan& plan, const NormViews& arguments, View moments, View dy,
                        const NormViews& gradients) {
-    cpu::with_storage<W>(arguments.input.type, [&]<class S>(S) {
+    with_storage<W>(arguments.input.type, [&]<class S>(S) {
       cpu::channel_detail::backward<S>(plan, arguments, moments.as<Moments<W>>(), dy, gradients);
     });
   }

@@ -50,7 +50,7 @@ template <>
 struct Fused<CombinePlan, Cpu> {
   template <Wide W>
   static void forward(const CombinePlan& plan, View rows, View weights, View y) {
-    cpu::with_storage<W>(y.type, [&]<class S>(S) {
+    with_storage<W>(y.type, [&]<class S>(S) {
       const cpu::DenseRows<S> dense(rows);
       cpu::combine_slots<S, S>(dense[0], dense.stride(), plan.slots.as<std::int32_t>(), weights.as<W>(),
                                weights.size(-1), y);
@@ -59,7 +59,7 @@ struct Fused<CombinePlan, Cpu> {
 
   template <Wide W>
   static void backward(const CombinePlan& plan, View rows, View weights, View dy, View drows, View dweights) {
-    cpu::with_storage<W>(rows.type, [&]<class S>(S) {
+    with_storage<W>(rows.type, [&]<class S>(S) {
       cpu::combine_backward(plan.slots, rows, weights.as<W>(), dy, drows.as<S>(), dweights.as<W>());
     });
   }

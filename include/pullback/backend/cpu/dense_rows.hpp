@@ -5,16 +5,6 @@
 
 namespace pullback::cpu::inline PULLBACK_ISA {
 
-/// Calls `f(S{})` with the element type S that `type` stands for, among those that compute in W.
-template <Wide W, class F>
-void with_storage([[maybe_unused]] DType type, const F& f) {
-  if constexpr (std::same_as<W, float>) {
-    if (type == DType::BFloat16) return f(bfloat16{});
-    if (type == DType::Float16) return f(half{});
-  }
-  f(W{});
-}
-
 /// The rows along a view's last axis as arrays of S: in place if they are that already, else in a copy.
 template <Element S>
 class DenseRows {
@@ -69,6 +59,15 @@ PULLBACK_INLINE void for_each_pack(Index width, const F& f) {
 /// A longer row is added up in runs. Terms that are alike all round the same way, so one sum's error grows with each.
 template <Wide W>
 inline constexpr Index longest_sum = 512 * lanes<W>;
+
+/// The sum of `part(first, count)` over the runs of a row.
+template <Wide W, class F>
+PULLBACK_INLINE W sum_of_runs(Index width, const F& part) {
+  constexpr Index run = longest_sum<W> / 4;  // as a part may have one chain, where `sum_over` has four
+  double total = 0;
+  for (Index first = 0; first < width; first += run) total += part(first, std::min(run, width - first));
+  return static_cast<W>(total);
+}
 
 /// The sum of the lanes that `sum = add(sum, j, left)` gathers over the packs of a row.
 template <Wide W, class F>

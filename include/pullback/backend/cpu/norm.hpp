@@ -35,21 +35,33 @@ template <class S>
   return {mean, static_cast<W>((origin - mean / unit + offset) * unit), static_cast<W>(1 / deviation)};
 }
 
+/// The sum of a row's `terms(j, left)`, given the one `chain` that added them up beside another sum. That would drift
+/// on a long row, which is read again.
+template <Wide W, class F>
+PULLBACK_INLINE W side_sum(Pack<W> chain, Index width, const F& terms) {
+  if (width <= longest_sum<W>) [[likely]]
+    return sum_of_lanes(chain);
+  return sum_over<W>(width, [&](Pack<W> sum, Index j, Index left) { return sum + terms(j, left); });
+}
+
 template <bool Centers, class S, class W = Work<S>>
 PULLBACK_INLINE Moments<W> moments(const S* x, Index width, W per_element, double eps) {
   using P = Pack<W>;
   W mean = 0;
   if constexpr (Centers)
     mean = sum_over<W>(width, [&](P sum, Index j, Index left) { return sum + load(x + j, left); }) / W(width);
+  const auto deviation = [&](Index j, Index left) {
+    return Centers ? load(x + j, left, mean) - mean : load(x + j, left);
+  };
   P excess = 0;
   const W squares = sum_over<W>(width, [&](P sum, Index j, Index left) {
-    const P centered = Centers ? load(x + j, left, mean) - mean : load(x + j, left);
+    const P centered = deviation(j, left);
     if constexpr (Centers) excess += centered;
     return fma(centered, centered, sum);
   });
   W spread = squares * per_element, remainder = 0;
   if constexpr (Centers) {
-    const W rough = mean, error = sum_of_lanes(excess) * per_element;
+    const W rough = mean, error = side_sum(excess, width, deviation) * per_element;
     if (2 * error * error > spread) [[unlikely]]  // the next line would cancel
       return rescaled_moments(x, width, eps, Centers);
     spread -= error * error;
@@ -87,7 +99,7 @@ struct Normalized {
       if constexpr (Centers) total += value;
       return fma(value, (*this)(j, left), sum);
     });
-    const P slope = -dot * per_element, shift = Centers ? sum_of_lanes(total) * per_element : 0;
+    const P slope = -dot * per_element, shift = Centers ? side_sum(total, width, v) * per_element : 0;
     for_each_pack<W>(width, [&](Index j, Index left) {
       const P n = (*this)(j, left), centered = Centers ? v(j, left) - shift : v(j, left);
       emit(j, left, fma(n, slope, centered) * rstd, n);
@@ -236,7 +248,7 @@ struct Fused<NormPlan<Centers>, Cpu> {
 
   template <Wide W>
   static void forward(const Plan& plan, const NormViews& arguments, View output, const NormStatistics& statistics) {
-    cpu::with_storage<W>(output.type, [&]<class S>(S) {
+    with_storage<W>(output.type, [&]<class S>(S) {
       cpu::norm_detail::forward<Centers>(plan.eps, arguments, output.as<S>(), statistics);
     });
   }
@@ -244,15 +256,14 @@ struct Fused<NormPlan<Centers>, Cpu> {
   template <Wide W>
   static void backward(const Plan& /*plan*/, const NormViews& arguments, const NormStatistics& statistics, View dy,
                        const NormViews& gradients) {
-    cpu::with_storage<W>(arguments.input.type, [&]<class S>(S) {
-      cpu::norm_detail::backward<Centers, S>(arguments, statistics, dy, gradients);
-    });
+    with_storage<W>(arguments.input.type,
+                    [&]<class S>(S) { cpu::norm_detail::backward<Centers, S>(arguments, statistics, dy, gradients); });
   }
 
   template <Wide W>
   static void tangent(const Plan& /*plan*/, const NormViews& arguments, const NormStatistics& statistics,
                       const NormViews& tangents, View output) {
-    cpu::with_storage<W>(output.type, [&]<class S>(S) {
+    with_storage<W>(output.type, [&]<class S>(S) {
       cpu::norm_detail::tangent<Centers>(arguments, statistics, tangents, output.as<S>());
     });
   }

@@ -15,6 +15,16 @@ PULLBACK_INLINE void map_row(W* to, Index width, const F& f, const Sources*... f
   for_each_pack<W>(width, [&](Index j, Index left) { store(to + j, f(load(from + j, left)...), left); });
 }
 
+template <Wide W>
+PULLBACK_INLINE W row_sum(const W* x, Index width) {
+  return sum_of_runs<W>(width, [=](Index first, Index count) { return reduce_row<Reduction::Sum>(x + first, count); });
+}
+
+template <Wide W>
+PULLBACK_INLINE W row_dot(const W* a, const W* b, Index width) {
+  return sum_of_runs<W>(width, [=](Index first, Index count) { return dot(a + first, b + first, count); });
+}
+
 /// The greatest value of a row, and the sum of e^(x - greatest). They stay apart, as a large first would swallow the
 /// logarithm of the second.
 template <Wide W>
@@ -30,13 +40,15 @@ struct Normaliser {
       std::swap(even, odd);
     }
     greatest = max_of_lanes(max(even, odd));
-    Pack<W> total = 0;
-    for (Index j = 0; j < width; j += lanes<W>) {
-      const Pack<W> e = exp_nonpositive(load(x + j, width - j, lowest) - greatest);
-      if (exponentials != nullptr) store(exponentials + j, e, width - j);
-      total += e;
-    }
-    sum = sum_of_lanes(total);
+    sum = sum_of_runs<W>(width, [&](Index first, Index count) {
+      Pack<W> total = 0;
+      for (Index j = first; j < first + count; j += lanes<W>) {
+        const Pack<W> e = exp_nonpositive(load(x + j, width - j, lowest) - greatest);
+        if (exponentials != nullptr) store(exponentials + j, e, width - j);
+        total += e;
+      }
+      return sum_of_lanes(total);
+    });
   }
 };
 
@@ -88,9 +100,9 @@ void softmax_backward(const SoftmaxPlan& plan, View out, View d_out, View d_in) 
   const Index width = ys.width();
   map_rows<W>(ys, dys, dxs, [&](Index, const W* y, const W* dy, W* dx) PULLBACK_FLATTEN {
     if (plan.gives == SoftmaxPlan::Gives::Probabilities) {
-      map_row(dx, width, [mean = dot(y, dy, width)](Pack<W> p, Pack<W> g) { return p * (g - mean); }, y, dy);
+      map_row(dx, width, [mean = row_dot(y, dy, width)](Pack<W> p, Pack<W> g) { return p * (g - mean); }, y, dy);
     } else {
-      const W total = reduce_row<Reduction::Sum>(dy, width);
+      const W total = row_sum(dy, width);
       map_row(dx, width, [total](Pack<W> log_p, Pack<W> g) { return g - exp_nonpositive(log_p) * total; }, y, dy);
     }
   });
@@ -109,7 +121,7 @@ class Labels {
     is_weighted_ = static_cast<bool>(weights);
     if (is_weighted_) copy_to_array(weights, weights_.data());
     else if (is_smoothed()) std::fill_n(weights_.data(), classes, W{1});
-    if (is_smoothed()) spread_mass_ = spread() * reduce_row<Reduction::Sum>(weights_.data(), classes);
+    if (is_smoothed()) spread_mass_ = spread() * row_sum(weights_.data(), classes);
   }
 
   bool is_ignored(Index i) const { return targets_[i] == plan_.ignore_index; }
@@ -148,7 +160,7 @@ void cross_entropy(const CrossEntropyPlan& plan, View logits, View targets, View
     loss = labels.mass(i) * std::log(n.sum) + labels.hot(i) * (n.greatest - x[labels.target(i)]);
     if (!labels.is_smoothed()) return;
     map_row(spare, width, [&](Pack<W> value) { return n.greatest - value; }, x);
-    loss += labels.spread() * dot(spare, labels.weights(), width);
+    loss += labels.spread() * row_dot(spare, labels.weights(), width);
   });
 }
 
