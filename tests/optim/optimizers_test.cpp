@@ -325,6 +325,9 @@ TEST_CASE("optimizers refuse bad options and parameters") {
   CHECK_FAILS_WITH("'w.0' is given twice", pb::Adam(all).add_group(all, {}));
   const auto whole = pb::Tensor<>::zeros({4});
   CHECK_NOTHROW(pb::Adam(pb::state(pb::chunk<2>(pb::flip(whole, 0), 0))));
+  const auto none = pb::Tensor<>::zeros({0}), other = pb::Tensor<>::zeros({0});
+  CHECK_NOTHROW(pb::Adam(pb::state(std::vector{none, whole, other})));
+  CHECK_FAILS_WITH("is given twice", pb::Adam(pb::state(std::vector{none, other, whole, none})));
   CHECK_FAILS_WITH("'1' and '0' overlap", pb::Adam(pb::state(std::vector{pb::slice(whole, 0, 3), pb::flip(whole, 0)})));
   pb::Adam damaged(all);
   pb::Tensor<std::int64_t>(pb::state(damaged).front().tensor).data()[0] = -1;

@@ -192,9 +192,7 @@ class Tape final : public detail::Level {
         if (input != detail::no_slot && slots_[to_size(input)].first_use == i) finish(slots_[to_size(input)]);
     }
 
-    const auto by_id = [](const detail::Slot* a, const detail::Slot* b) { return a->id < b->id; };
-    std::make_heap(finished.begin(), finished.end(), by_id);  // std::sort takes several times as long to compile
-    std::sort_heap(finished.begin(), finished.end(), by_id);
+    detail::heap_sort(finished, [](const detail::Slot* a, const detail::Slot* b) { return a->id < b->id; });
     Gradients gradients;
     for (detail::Slot* slot : finished) gradients.entry_for(slot->id, slot->rules) = std::move(slot->gradient);
     return gradients;

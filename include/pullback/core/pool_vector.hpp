@@ -2,11 +2,32 @@
 // for each element type, which came to a fifth of a small program's compile time.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <pullback/core/pool.hpp>
 #include <utility>
 
 namespace pullback {
+namespace detail {
+
+/// At least doubles the room for elements of `bytes` each.
+inline std::size_t grown_capacity(std::size_t capacity, std::size_t count, std::size_t bytes) {
+  return std::max({count, 2 * capacity, block_alignment / bytes});
+}
+
+/// Growth for all types that can be copied as bytes. Returns the new memory.
+PULLBACK_NOINLINE inline void* grow_bytes(void* data, std::size_t& capacity, std::size_t count, std::size_t bytes) {
+  const std::size_t wanted = grown_capacity(capacity, count, bytes);
+  void* const larger = pool_allocate(bytes_of(wanted, bytes));
+  if (data != nullptr) {
+    std::memcpy(larger, data, capacity * bytes);
+    pool_free(data, capacity * bytes);
+  }
+  capacity = wanted;
+  return larger;
+}
+
+}  // namespace detail
 
 // NOLINTBEGIN(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion): T may be a pointer
 
@@ -33,7 +54,9 @@ class PoolVector {
     return *this;
   }
   ~PoolVector() {
-    if (data_ != nullptr) release();
+    if (data_ == nullptr) return;
+    if constexpr (std::is_trivially_destructible_v<T>) detail::pool_free(data_, capacity_ * sizeof(T));
+    else release();
   }
 
   std::size_t size() const { return size_; }
@@ -54,7 +77,10 @@ class PoolVector {
   const T& back() const { return data_[size_ - 1]; }
 
   void reserve(std::size_t count) {
-    if (count > capacity_) grow(count);
+    if (count <= capacity_) return;
+    if constexpr (std::is_trivially_copyable_v<T>)
+      data_ = static_cast<T*>(detail::grow_bytes(data_, capacity_, count, sizeof(T)));
+    else grow(count);
   }
 
   /// New elements are value-initialised.
@@ -93,9 +119,8 @@ class PoolVector {
   }
 
  private:
-  /// At least doubles the room.
   PULLBACK_NOINLINE void grow(std::size_t count) {
-    const std::size_t capacity = std::max({count, 2 * capacity_, detail::block_alignment / sizeof(T)}), size = size_;
+    const std::size_t capacity = detail::grown_capacity(capacity_, count, sizeof(T)), size = size_;
     T* const larger = static_cast<T*>(detail::pool_allocate(detail::bytes_of(capacity, sizeof(T))));
     for (std::size_t i = 0; i < size; ++i) new (larger + i) T(std::move(data_[i]));
     if (data_ != nullptr) release();
@@ -124,5 +149,16 @@ class PoolVector {
 };
 
 // NOLINTEND(bugprone-sizeof-expression, bugprone-multi-level-implicit-pointer-conversion)
+
+namespace detail {
+
+/// std::sort takes several times as long to compile.
+template <class T, class Less>
+void heap_sort(PoolVector<T>& values, const Less& less) {
+  std::make_heap(values.begin(), values.end(), less);
+  std::sort_heap(values.begin(), values.end(), less);
+}
+
+}  // namespace detail
 
 }  // namespace pullback

@@ -221,13 +221,13 @@ void Optimizer<B>::add_slots(const NamedTensors& parameters, double lr, std::spa
     for (const NamedTensor& parameter : parameters) {
       detail::require_real_on<B>(name, parameter);
       Slot slot{parameter};
-      detail::require_apart(name, slot, slots_);
       slot.group = group_count();
       slot.decays = !options_.decay_only || options_.decay_only(parameter);
       slot.updates = detail::StepCount<B>::zeros({});
       detail::add_state<B>(name, slot, moments);
       slots_.push_back(std::move(slot));
     }
+    detail::require_apart(name, slots_);
     clock_.rates.push_back(Tensor<double>::full({}, lr));
   } catch (...) {
     while (slots_.size() > before) slots_.pop_back();

@@ -42,12 +42,18 @@ struct ParameterSlot {
 };
 
 /// Parameters are updated at the same time, so one's update could undo that of another in the same memory.
-[[gnu::cold]] inline void require_apart(std::string_view op, const ParameterSlot& added,
-                                        std::span<const ParameterSlot> others) {
-  for (const ParameterSlot& other : others) {
-    if (other.id == added.id) fail(op, "the parameter '", added.parameter.name, "' is given twice");
-    if (added.addresses.begin < other.addresses.end && other.addresses.begin < added.addresses.end)
-      fail(op, "the parameters '", added.parameter.name, "' and '", other.parameter.name, "' overlap in memory; ",
+[[gnu::cold]] inline void require_apart(std::string_view op, std::span<const ParameterSlot> slots) {
+  PoolVector<const ParameterSlot*> order;
+  for (const ParameterSlot& slot : slots) order.push_back(&slot);
+  // If any two overlap, then so do two neighbours in order of address. Empty tensors come first, in order of id.
+  heap_sort(order, [](const ParameterSlot* a, const ParameterSlot* b) {
+    return a->addresses.begin != b->addresses.begin ? a->addresses.begin < b->addresses.begin : a->id < b->id;
+  });
+  for (std::size_t i = 1; i < order.size(); ++i) {
+    const ParameterSlot &lower = *order[i - 1], &upper = *order[i];
+    if (lower.id == upper.id) fail(op, "the parameter '", lower.parameter.name, "' is given twice");
+    if (upper.addresses.begin < lower.addresses.end)
+      fail(op, "the parameters '", lower.parameter.name, "' and '", upper.parameter.name, "' overlap in memory; ",
            "to tie them, make one tensor the parameter and take views of it while the tape is open");
   }
 }
