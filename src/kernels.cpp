@@ -23,15 +23,21 @@ void install_for(PlanList<Plans...> /*plans*/) {
   install_functors<W>();
   PrebuiltKernels::scan<W>.set(Kernels::scan<W>);
   PrebuiltKernels::scatter_add<W>.set(Kernels::scatter_add<W>);
-  PrebuiltKernels::reduce<W>.set(Kernels::reduce<W>);
+  PrebuiltKernels::reduce<W, Reduction::Sum>.set(Kernels::reduce<W, Reduction::Sum>);
+  PrebuiltKernels::reduce<W, Reduction::Max>.set(Kernels::reduce<W, Reduction::Max>);
+  PrebuiltKernels::reduce<W, Reduction::Min>.set(Kernels::reduce<W, Reduction::Min>);
   PrebuiltKernels::argsort<W>.set(Kernels::argsort<W>);
   if constexpr (Wide<W>) {
     PrebuiltKernels::random_uniform<W>.set(Kernels::random_uniform<W>);
-    PrebuiltKernels::matmul<W>.set(Kernels::matmul<W>);
-    PrebuiltKernels::grouped_matmul<W>.set(Kernels::grouped_matmul<W>);
     PrebuiltKernels::norms<W>.set(Kernels::norms<W>);
     (install_fused<Plans, W>(), ...);
   }
+}
+
+template <Real... T>
+void install_products() {
+  (PrebuiltKernels::matmul<T>.set(Kernels::matmul<T>), ...);
+  (PrebuiltKernels::grouped_matmul<T>.set(Kernels::grouped_matmul<T>), ...);
 }
 
 void install() {
@@ -40,6 +46,7 @@ void install() {
   PrebuiltKernels::group.set(Kernels::group);
   PrebuiltKernels::gather.set(Kernels::gather);
   PrebuiltKernels::update.set(Kernels::update);
+  install_products<float, double, bfloat16, half>();
   install_for<float>(PrebuiltPlans{});
   install_for<double>(PrebuiltPlans{});
   install_for<std::int32_t>(PrebuiltPlans{});

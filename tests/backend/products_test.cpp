@@ -99,13 +99,16 @@ void check_product(const Sizes& sizes, DType type) {
     pb::set_num_threads(threads);
     const pb::Layout row = bias.view().layout->without(0).without(0);
     const pb::View biases = has_bias ? pb::View{bias.view().data, bias.view().type, &row} : pb::View{};
-    if (gathers != 0 && gathers != 1) return cpu::matmul<W>(a.view(), b.view(), biases, c.view(), type);
-    cpu::multiply_each<W>(sizes.count, type, [&](Index i) {
+    const auto gathered = [&](Index i) {
       cpu::Gemm g{cpu::group_matrix(a.view(), i), cpu::group_matrix(b.view(), i), cpu::group_matrix(c.view(), i),
                   has_bias ? cpu::Matrix::of(bias.view()) : cpu::Matrix{}};
       if (gathers == 0) g.a.row_ids = g.c.row_ids = order.data();
       else g.a.col_ids = g.b.row_ids = order.data();
       return g;
+    };
+    pb::with_storage<W>(type, [&]<class T>(T) {
+      if (gathers == 0 || gathers == 1) cpu::multiply_each<T>(sizes.count, gathered);
+      else cpu::matmul<T>(a.view(), b.view(), biases, c.view());
     });
   };
   INFO(count, " of ", rows, " x ", depth, " x ", cols, " in ", name_of(type), ", gathers ", gathers);

@@ -49,42 +49,44 @@ struct Identity {
 
 /// `W` is the type that a primitive computes in. Its views may hold any real type, and have any strides.
 template <class B, class W = float, class Traits = BackendTraits<B>>
-concept Backend = requires(View in, View out, std::size_t bytes, void* host, std::array<View, 1> views, int axis,
-                           RandomKey key, Reduction reduction, DType precision, GroupedProduct product,
-                           GroupsView groups, std::string_view op, bool descending, Index first) {
-  { Traits::name } -> std::convertible_to<const char*>;
-  { Traits::allocate(bytes) } -> std::same_as<Counted<Storage>>;
+concept Backend =
+    requires(View in, View out, std::size_t bytes, void* host, std::array<View, 1> views, int axis, RandomKey key,
+             GroupedProduct product, GroupsView groups, std::string_view op, bool descending, Index first) {
+      { Traits::name } -> std::convertible_to<const char*>;
+      { Traits::allocate(bytes) } -> std::same_as<Counted<Storage>>;
 
-  // Between the host and a row-major view.
-  Traits::upload(host, out);
-  Traits::download(in, host);
-  // Repeats one host element of the view's type.
-  Traits::fill(host, out);
-  // Broadcasts and converts.
-  Traits::copy(in, out);
-  // Element i of a row-major view gets a number in [0, 1) made from word i of the key; for double, words 2i and 2i + 1.
-  Traits::template random_uniform<W>(key, out);
+      // Between the host and a row-major view.
+      Traits::upload(host, out);
+      Traits::download(in, host);
+      // Repeats one host element of the view's type.
+      Traits::fill(host, out);
+      // Broadcasts and converts.
+      Traits::copy(in, out);
+      // Element i of a row-major view gets a number in [0, 1) made from word i of the key; for double, words 2i and 2i
+      // + 1.
+      Traits::template random_uniform<W>(key, out);
 
-  // Calls a functor on broadcast inputs. It returns a value, or an array of one per output. Outputs may be absent,
-  // and may be the very views that are inputs.
-  Traits::template elementwise<W>(detail::Identity{}, views, views);
-  // Over the axes where `out`, of the same rank, has size 1. `in` is not empty. Max and Min pass NaN on.
-  Traits::template reduce<W>(reduction, in, out);
-  // Running sums.
-  Traits::template scan<W>(in, axis, out);
+      // Calls a functor on broadcast inputs. It returns a value, or an array of one per output. Outputs may be absent,
+      // and may be the very views that are inputs.
+      Traits::template elementwise<W>(detail::Identity{}, views, views);
+      // Over the axes where `out`, of the same rank, has size 1. `in` is not empty. Max and Min pass NaN on.
+      Traits::template reduce<W, Reduction::Sum>(in, out);
+      // Running sums.
+      Traits::template scan<W>(in, axis, out);
 
-  // out [...,M,N] = a [...,M,K] b [...,K,N] + an optional bias [N]. Factors may be rounded to `precision` first.
-  Traits::template matmul<W>(in, in, in, out, precision);
-  Traits::template grouped_matmul<W>(product, in, in, groups, out, precision);
-  // Groups row numbers by their int32 ids, in order. Throws for an id outside [first, first + G).
-  Traits::group(op, in, first, groups);
+      // out [...,M,N] = a [...,M,K] b [...,K,N] + an optional bias [N]. In place of W, these two take any real type T:
+      // factors may be rounded to it, and sums are in Work<T>.
+      Traits::template matmul<W>(in, in, in, out);
+      Traits::template grouped_matmul<W>(product, in, in, groups, out);
+      // Groups row numbers by their int32 ids, in order. Throws for an id outside [first, first + G).
+      Traits::group(op, in, first, groups);
 
-  // out[..., i, ...] = in[..., index[..., i, ...], ...], and its transpose, which adds to `out` in index order.
-  // Both throw for an index out of range.
-  Traits::gather(op, in, axis, in, out);
-  Traits::template scatter_add<W>(op, in, axis, in, out);
-  // The int32 positions of the first out.size(axis) elements in stable sorted order. NaN is the greatest value.
-  Traits::template argsort<W>(in, axis, descending, out);
-};
+      // out[..., i, ...] = in[..., index[..., i, ...], ...], and its transpose, which adds to `out` in index order.
+      // Both throw for an index out of range.
+      Traits::gather(op, in, axis, in, out);
+      Traits::template scatter_add<W>(op, in, axis, in, out);
+      // The int32 positions of the first out.size(axis) elements in stable sorted order. NaN is the greatest value.
+      Traits::template argsort<W>(in, axis, descending, out);
+    };
 
 }  // namespace pullback

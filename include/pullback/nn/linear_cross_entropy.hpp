@@ -16,7 +16,8 @@ inline Index classes_per_block(Index rows) {
 template <Wide W, class B>
 Tensor<W, B> summarise_logits(const Operand<W, B>& x, const Operand<W, B>& weight, const Operand<W, B>& bias,
                               const Tensor<std::int64_t, B>& targets, bool needs_sum) {
-  const Tensor<W, B> logits(Unchecked{}, record(Matmul{false, true, x.dtype(), dtype_of<W>}, x, weight, bias));
+  const Matmul unrounded{false, true, matmul_kernel<Operand<W, B>>(x.dtype()), dtype_of<W>};
+  const Tensor<W, B> logits(Unchecked{}, record(unrounded, x, weight, bias));
   const Tensor<bool, B> is_here = targets >= 0 && targets < weight.size(0);
   const Tensor<W, B> picked = where(is_here, gather(logits, 1, where(is_here, targets, 0)), 0);
   return concat({logsumexp(logits, 1, keep_dims), picked, needs_sum ? sum(logits, 1, keep_dims) : detach(picked)}, 1);

@@ -14,7 +14,7 @@ template <class B>
 void require_all_on(std::string_view op, const Gradients& gradients) {
   for (const auto& [id, gradient] : gradients)
     if (!is_real_on<B>(gradient))
-      fail(op, "was called for ", BackendTraits<B>::name, ", but a gradient is on ", gradient.body().backend);
+      fail(op, "was called for ", BackendTraits<B>::name, ", but a gradient is on ", gradient.backend());
 }
 
 template <class W>

@@ -71,9 +71,9 @@ struct MuonRule {
                                  const Operand<W, B>& gradient_factor, W limit, const Operand<W, B>& velocity) {
     using X = Operand<W, B>;
     // The iteration only has to land near 1, so its products take factors in bfloat16, as PyTorch's do.
-    constexpr DType precision = std::same_as<W, float> ? DType::BFloat16 : dtype_of<W>;
+    const MatmulKernel kernel = matmul_rounding_to<std::conditional_t<std::same_as<W, float>, bfloat16, W>, B>;
     const auto product = [&](const X& a, bool a_transposed, const X& b, bool b_transposed) {
-      return Matmul{a_transposed, b_transposed, precision, dtype_of<W>}.forward(a, b, X()).output;
+      return Matmul{a_transposed, b_transposed, kernel, dtype_of<W>}.forward(a, b, X()).output;
     };
     const auto blend = [](double first, const X& a, double second, const X& b) {
       return elementwise<X>(name, dtype_of<W>, Blend<W>{static_cast<W>(first), static_cast<W>(second)}, a, b);

@@ -48,14 +48,8 @@ namespace detail {
 template <AnyOperand Family, class X>
 decltype(auto) lift(const X& x) {
   using W = typename Family::WorkType;
-  if constexpr (Number<X>) {
-    if constexpr (Integer<W> && !std::same_as<X, bool>) {
-      if (!std::in_range<W>(+x)) fail("arithmetic", "the number ", x, " does not fit in ", dtype_of<W>);
-    }
-    return Family(WorkTensor<Family>::full({}, static_cast<W>(x)));
-  } else {
-    return static_cast<const Family&>(x);
-  }
+  if constexpr (Number<X>) return Family(WorkTensor<Family>::full({}, checked_element<W>("arithmetic", x)));
+  else return static_cast<const Family&>(x);
 }
 
 template <class... Xs>

@@ -73,9 +73,11 @@ struct GroupedMatmul {
       right = {{b.size(0), b.size(2), b.size(1)}, {b.strides()[0], b.strides()[2], b.strides()[1]}};
     const X c = X::empty(
         gives == Factor::W ? Shape{groups.count(), a.size(1), b.size(1)} : Shape{a.size(0), right.shape[2]}, type);
-    BackendTraits<B>::template grouped_matmul<typename X::WorkType>(
-        gives == Factor::W ? GroupedProduct::Outer : GroupedProduct::Project, a.view(),
-        {b.view().data, b.dtype(), &right}, groups.view(), c.view(), precision);
+    with_storage<typename X::WorkType>(precision, [&]<class T>(T) {
+      BackendTraits<B>::template grouped_matmul<T>(gives == Factor::W ? GroupedProduct::Outer : GroupedProduct::Project,
+                                                   a.view(), {b.view().data, b.dtype(), &right}, groups.view(),
+                                                   c.view());
+    });
     return {c, *this, a, b};
   }
 };

@@ -175,8 +175,8 @@ struct MapResult<X, Room, std::index_sequence<I...>> {
   X output;
   const FunctorRules<X, count>* rules;
   std::array<Saved<X>, count> saved;
-  Saved<X>
-      value;  // the output, as a short cut to the slope. A later tape may track only the input, so that is kept too
+  // The output, as a short cut to the slope. A later tape may track only the input, so that is kept too.
+  Saved<X> value;
   alignas(Arena::alignment) std::array<std::byte, Room> f;
 
   /// Takes `dy` by value: if no one else holds it, one gradient is written over it.

@@ -19,13 +19,29 @@ struct MatmulWanted {
 template <class X>
 struct MatmulResult;
 
+/// A backend's product at one precision. The op holds it, so that a program compiles only those of its tensors' types.
+using MatmulKernel = void (*)(View a, View b, View bias, View out);
+
+template <Real T, class B>
+void matmul_rounding_to(View a, View b, View bias, View out) {
+  BackendTraits<B>::template matmul<T>(a, b, bias, out);
+}
+
+/// The product whose factors may be rounded to `type`, which an X holds.
+template <RealOperand X>
+MatmulKernel matmul_kernel([[maybe_unused]] DType type) {
+  using B = typename X::BackendType;
+  if constexpr (TypedTensor<X>) return matmul_rounding_to<typename X::ElementType, B>;
+  else return with_storage<typename X::WorkType>(type, []<class T>(T) { return &matmul_rounding_to<T, B>; });
+}
+
 /// a b + bias, where either factor may be transposed. Callers have checked the shapes.
 struct Matmul {
   static constexpr std::string_view name = "matmul";
   static constexpr bool closed = true;
   bool transposes_a, transposes_b;
-  DType precision;  // what the factors may be rounded to
-  DType type;       // of the output
+  MatmulKernel kernel;
+  DType type;  // of the output
 
   template <class X>
   MatmulResult<X> forward(const X& a, const X& b, const X& bias) const {
@@ -34,9 +50,8 @@ struct Matmul {
     Layout out = output_layout(left.shape, right.shape);
     X y = X::empty(out, type);
     if (left.shape.size() > 2 && right.shape.size() == 2) fold_batch(left, out);
-    TraitsOf<X>::template matmul<typename X::WorkType>({a.view().data, a.dtype(), &left},
-                                                       {b.view().data, b.dtype(), &right}, bias.view(),
-                                                       {y.view().data, type, &out}, precision);
+    kernel({a.view().data, a.dtype(), &left}, {b.view().data, b.dtype(), &right}, bias.view(),
+           {y.view().data, type, &out});
     return {std::move(y), *this, a, b, bias.defined()};
   }
 
@@ -82,7 +97,7 @@ struct MatmulResult {
   MatmulBackward<X> backward(const X& dy, Wanted wanted = {}) const {
     const X &a = first.get(Matmul::name), &b = second.get(Matmul::name);
     const auto product = [&](const X& left, bool left_t, const X& right, bool right_t, DType type) {
-      return record(Matmul{left_t, right_t, op.precision, type}, left, right, X());
+      return record(Matmul{left_t, right_t, op.kernel, type}, left, right, X());
     };
     // A gradient that will be summed over a broadcast is not rounded first.
     const auto type_for = [&](const X& x) {
@@ -129,7 +144,8 @@ Promoted<X, Y> matmul(const X& a, const Y& b) {
     fail("matmul", "cannot multiply ", a.shape(), " by ", b.shape(), ": the inner sizes must be the same");
   const DType type = detail::promoted_type(a, b);
   const Family left = a.rank() == 1 ? unsqueeze(a, 0) : a, right = b.rank() == 1 ? unsqueeze(b, 1) : b;
-  Family y = record(detail::Matmul{false, false, type, type}, left, right, Family());
+  Family y =
+      record(detail::Matmul{false, false, detail::matmul_kernel<Promoted<X, Y>>(type), type}, left, right, Family());
   if (a.rank() == 1) y = squeeze(y, -2);
   if (b.rank() == 1) y = squeeze(y, -1);
   return {Unchecked{}, std::move(y)};
@@ -145,7 +161,7 @@ X linear(const X& x, const OperandOf<X>& weight, const OperandOf<X>& bias = {}) 
   if (bias.defined() && (bias.rank() != 1 || bias.shape()[0] != weight.shape()[0]))
     fail("linear", "weight ", weight.shape(), " needs a bias of [", weight.shape()[0], "], but it is ", bias.shape());
   if (x.rank() == 1) return squeeze(linear(unsqueeze(x, 0), weight, bias), 0);
-  const detail::Matmul op{false, true, x.dtype(), x.dtype()};
+  const detail::Matmul op{false, true, detail::matmul_kernel<X>(x.dtype()), x.dtype()};
   return X(Unchecked{}, record(op, detail::lift<OperandOf<X>>(x), weight, bias));
 }
 

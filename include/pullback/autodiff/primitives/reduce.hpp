@@ -105,7 +105,7 @@ struct Extremum {
   template <class X>
   ExtremumResult<X> forward(const X& x) const {
     const X y = X::empty(kept, x.dtype());
-    if (x.size() > 0) TraitsOf<X>::template reduce<typename X::WorkType>(Kind, x.view(), y.view());
+    if (x.size() > 0) TraitsOf<X>::template reduce<typename X::WorkType, Kind>(x.view(), y.view());
     return {y, x, y};
   }
 };

@@ -65,7 +65,7 @@ struct SumTo {
     Shape kept = shape;
     while (kept.size() < x.rank()) kept = kept.inserted(0, 1);
     const Layout layout = Layout::row_major(kept);
-    TraitsOf<X>::template reduce<W>(Reduction::Sum, x.view(), {y.view().data, y.dtype(), &layout});
+    TraitsOf<X>::template reduce<W, Reduction::Sum>(x.view(), {y.view().data, y.dtype(), &layout});
     return y;
   }
   template <class X>

@@ -17,7 +17,7 @@ template <Wide W>
 void sum_channels(View dy, View dbias) {
   const Layout kept = Layout::row_major({1, dy.size(1), 1});
   if (dy.size() == 0) fill_with_bias({}, dbias);
-  else reduce<W>(Reduction::Sum, dy, {dbias.data, dbias.type, &kept});
+  else reduce<W, Reduction::Sum>(dy, {dbias.data, dbias.type, &kept});
 }
 
 /// `extras` are for narrow groups only.

@@ -53,7 +53,7 @@ template <Real S, class W = Work<S>>
 void forward(GroupsView groups, const SwiGluExpertsViews& arguments, S* hidden, View y) {
   const Block block(groups, arguments);
   const Index inner = block.inner, width = block.width;
-  multiply_each<W>(block.experts, dtype_of<S>, [&](Index e) {
+  multiply_each<S>(block.experts, [&](Index e) {
     return Gemm{block.by_token(arguments.input, e), group_matrix(arguments.gate_up, e).transposed(),
                 block.by_slot(hidden, 2 * inner, e)};
   });
@@ -66,7 +66,7 @@ void forward(GroupsView groups, const SwiGluExpertsViews& arguments, S* hidden, 
     });
   });
   const Scratch<W> outputs(block.count * width);
-  multiply_each<W>(block.experts, dtype_of<S>, [&](Index e) {
+  multiply_each<S>(block.experts, [&](Index e) {
     return Gemm{block.by_slot(active.data(), inner, e), group_matrix(arguments.down, e).transposed(),
                 block.by_slot(outputs.data(), width, e)};
   });
@@ -82,7 +82,7 @@ void backward(GroupsView groups, const SwiGluExpertsViews& arguments, const S* h
   const Block block(groups, arguments);
   const Index inner = block.inner, width = block.width;
   const Scratch<W> sums(block.count * std::max(inner, width));  // dy down, and later each slot's share of dx
-  multiply_each<W>(block.experts, dtype_of<S>, [&](Index e) {
+  multiply_each<S>(block.experts, [&](Index e) {
     return Gemm{block.by_token(dy, e), group_matrix(arguments.down, e), block.by_slot(sums.data(), inner, e)};
   });
 
@@ -104,7 +104,7 @@ void backward(GroupsView groups, const SwiGluExpertsViews& arguments, const S* h
     if (gradients.weights) gradients.weights.as<W>()[block.order[slot]] = sum_of_lanes(dweight);
   });
 
-  multiply_each<W>(3 * block.experts, dtype_of<S>, [&](Index i) {
+  multiply_each<S>(3 * block.experts, [&](Index i) {
     const Index e = i / 3;
     const Matrix slopes = block.by_slot(dhidden.data(), 2 * inner, e);
     if (i % 3 == 0 && gradients.input)
@@ -129,10 +129,11 @@ struct Fused<ExpertProjectionPlan, Cpu> {
   template <Wide W>
   static void forward(const ExpertProjectionPlan& plan, View x, View weight, View bias, View y) {
     const cpu::Rows biases(bias);
-    cpu::multiply_each<W>(weight.size(0), x.type, [&](Index g) {
+    const auto product = [&](Index g) {
       return cpu::Gemm{cpu::group_rows(x, plan.groups, g), cpu::group_matrix(weight, g).transposed(),
                        cpu::group_rows(y, plan.groups, g), biases[g]};
-    });
+    };
+    with_storage<W>(x.type, [&]<class T>(T) { cpu::multiply_each<T>(weight.size(0), product); });
   }
 };
 
@@ -140,14 +141,14 @@ template <>
 struct Fused<SwiGluExpertsPlan, Cpu> {
   template <Wide W>
   static void forward(const SwiGluExpertsPlan& plan, const SwiGluExpertsViews& arguments, View hidden, View y) {
-    cpu::with_storage<W>(y.type,
-                         [&]<class S>(S) { cpu::experts_detail::forward(plan.groups, arguments, hidden.as<S>(), y); });
+    with_storage<W>(y.type,
+                    [&]<class S>(S) { cpu::experts_detail::forward(plan.groups, arguments, hidden.as<S>(), y); });
   }
 
   template <Wide W>
   static void backward(const SwiGluExpertsPlan& plan, const SwiGluExpertsViews& arguments, View hidden, View dy,
                        const SwiGluExpertsViews& gradients) {
-    cpu::with_storage<W>(hidden.type, [&]<class S>(S) {
+    with_storage<W>(hidden.type, [&]<class S>(S) {
       cpu::experts_detail::backward(plan.groups, arguments, hidden.as<const S>(), dy, gradients);
     });
   }

@@ -19,14 +19,14 @@ struct Kernels {
   static constexpr void (*copy)(View, View) = cpu::copy;
   template <Wide W>
   static constexpr void (*random_uniform)(RandomKey, View) = cpu::random_uniform<W>;
-  template <Element W>
-  static constexpr auto reduce = cpu::reduce<W>;
+  template <Element W, Reduction Kind>
+  static constexpr auto reduce = cpu::reduce<W, Kind>;
   template <Element W>
   static constexpr auto scan = cpu::scan<W>;
-  template <Wide W>
-  static constexpr auto matmul = cpu::matmul<W>;
-  template <Wide W>
-  static constexpr auto grouped_matmul = cpu::grouped_matmul<W>;
+  template <Real T>
+  static constexpr auto matmul = cpu::matmul<T>;
+  template <Real T>
+  static constexpr auto grouped_matmul = cpu::grouped_matmul<T>;
   static constexpr auto group = cpu::group;
   static constexpr auto gather = cpu::gather;
   template <Element W>

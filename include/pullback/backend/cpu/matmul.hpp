@@ -8,10 +8,11 @@
 
 namespace pullback::cpu::inline PULLBACK_ISA {
 
-/// Computes the Gemm `product(i)` for each i below `count`. Any thread may call `product`, and more than once.
-template <Wide W, class F>
-void multiply_each(Index count, DType precision, const F& product) {
-  matmul_detail::multiply_all<W>(matmul_detail::Products::of(count, precision, product));
+/// Computes the Gemm `product(i)` for each i below `count`, with factors that may be rounded to T. Any thread may call
+/// `product`, and more than once.
+template <Real T, class F>
+void multiply_each(Index count, const F& product) {
+  matmul_detail::multiply_all(matmul_detail::Products::of(count, product), matmul_detail::pair_kernel<T>());
 }
 
 namespace matmul_detail {
@@ -26,15 +27,16 @@ inline Index depth_parts(const Gemm& g) {
 }
 
 template <Wide W>
-PULLBACK_NOINLINE void multiply_in_parts(const Gemm& g, Index count, DType precision) {
+PULLBACK_NOINLINE void multiply_in_parts(const Gemm& g, Index count, PairKernel<W> pairs) {
   const Index size = g.c.rows * g.c.cols;
   const Chunks parts{g.a.cols, round_up(ceil_div(g.a.cols, count), 64)};
   const Scratch<W> sums(parts.count() * size);
   const auto part = [&](Index i) { return Matrix::of(sums.data() + i * size, g.c.rows, g.c.cols, g.c.cols); };
-  multiply_each<W>(parts.count(), precision, [&](Index i) {
+  const auto product = [&](Index i) {
     const Gemm factors = g.through(parts.begin(i), parts.size(i));
     return Gemm{factors.a, factors.b, part(i), i == 0 ? g.bias : Matrix{}};
-  });
+  };
+  multiply_all(Products::of(parts.count(), product), pairs);
   const Chunks rows{g.c.rows, ceil_div(4096, g.c.cols)};
   Crew(rows.count(), parts.count() * size / 4).run([&](Index chunk, int) {
     const Matrix total = part(0).row_range(rows.begin(chunk), rows.size(chunk));
@@ -50,7 +52,7 @@ PULLBACK_NOINLINE void multiply_in_parts(const Gemm& g, Index count, DType preci
 
 /// `first` is the first product of the batch.
 template <Wide W>
-PULLBACK_NOINLINE void multiply_batch(const Gemm& first, View a, View b, View out, DType precision) {
+PULLBACK_NOINLINE void multiply_batch(const Gemm& first, View a, View b, View out, PairKernel<W> pairs) {
   std::array<View, 3> starts{out, a, b};
   std::array<Layout, 3> layouts;
   for (std::size_t i = 0; i < 3; ++i) starts[i].layout = &(layouts[i] = starts[i].layout->without(-1).without(-1));
@@ -62,10 +64,10 @@ PULLBACK_NOINLINE void multiply_batch(const Gemm& first, View a, View b, View ou
       *data[k] = starts[k].at(offset_of(i, batch.shape(), batch.strides(k), batch.shape().size()));
     return g;
   };
-  Products products = Products::of(batch.shape().product(), precision, product);
+  Products products = Products::of(batch.shape().product(), product);
   products.are_alike = true;
   const Chunks runs{batch.shape()[-1], tiny_run<W>(first)};  // along the last axis, products are evenly spaced
-  if (!is_tiny<W>(first) || runs.total < lanes<W>) return multiply_all<W>(products);
+  if (!is_tiny<W>(first) || runs.total < lanes<W>) return multiply_all(products, pairs);
 
   const Steps steps{batch.strides(1)[-1], batch.strides(2)[-1], batch.strides(0)[-1]};
   const Crew crew(products.count / runs.total * runs.count(), products.count * elements_of(first) / 2);
@@ -76,19 +78,23 @@ PULLBACK_NOINLINE void multiply_batch(const Gemm& first, View a, View b, View ou
   });
 }
 
-}  // namespace matmul_detail
-
-/// `bias` is absent or [N].
 template <Wide W>
-void matmul(View a, View b, View bias, View out, DType precision) {
-  using namespace matmul_detail;
+void multiply_views(View a, View b, View bias, View out, PairKernel<W> pairs) {
   const Index size = out.size();
   if (size == 0) return;
   const Gemm g{Matrix::of(a), Matrix::of(b), Matrix::of(out),
                bias ? Matrix{bias.data, bias.type, 1, bias.size(0), 0, bias.stride(0)} : Matrix{}};
-  if (size > g.c.rows * g.c.cols) multiply_batch<W>(g, a, b, out, precision);
-  else if (const Index parts = depth_parts(g); parts > 1) multiply_in_parts<W>(g, parts, precision);
-  else multiply_each<W>(1, precision, [&g](Index) { return g; });
+  if (size > g.c.rows * g.c.cols) multiply_batch(g, a, b, out, pairs);
+  else if (const Index parts = depth_parts(g); parts > 1) multiply_in_parts(g, parts, pairs);
+  else multiply_all(Products::of(1, [&g](Index) { return g; }), pairs);
+}
+
+}  // namespace matmul_detail
+
+/// Factors may be rounded to T. `bias` is absent or [N].
+template <Real T>
+void matmul(View a, View b, View bias, View out) {
+  matmul_detail::multiply_views(a, b, bias, out, matmul_detail::pair_kernel<T>());
 }
 
 /// Group g's rows of `all`, where `offsets` says which part of `order` lists them. A null order is 0, 1, 2 and so on.
@@ -104,9 +110,9 @@ inline Matrix group_rows(View all, GroupsView groups, Index g) {
 /// Matrix g of a view with three axes.
 inline Matrix group_matrix(View all, Index g) { return Matrix::of(all, g * all.stride(0)); }
 
-template <Wide W>
-void grouped_matmul(GroupedProduct kind, View a, View b, GroupsView groups, View out, DType precision) {
-  multiply_each<W>(groups.offsets.size(0) - 1, precision, [&](Index g) {
+template <Real T>
+void grouped_matmul(GroupedProduct kind, View a, View b, GroupsView groups, View out) {
+  multiply_each<T>(groups.offsets.size(0) - 1, [&](Index g) {
     const Matrix rows = group_rows(a, groups, g);
     return kind == GroupedProduct::Project ? Gemm{rows, group_matrix(b, g), group_rows(out, groups, g)}
                                            : Gemm{rows.transposed(), group_rows(b, groups, g), group_matrix(out, g)};

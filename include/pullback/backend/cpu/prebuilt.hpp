@@ -56,14 +56,14 @@ struct PrebuiltKernels {
   static constexpr Prebuilt<void(View, View)> copy{};
   template <Wide W>
   static constexpr Prebuilt<void(RandomKey, View), W> random_uniform{};
-  template <Element W>
-  static constexpr Prebuilt<void(Reduction, View, View), W> reduce{};
+  template <Element W, Reduction Kind>
+  static constexpr Prebuilt<void(View, View), W, std::integral_constant<Reduction, Kind>> reduce{};
   template <Element W>
   static constexpr Prebuilt<void(View, int, View), W> scan{};
-  template <Wide W>
-  static constexpr Prebuilt<void(View, View, View, View, DType), W> matmul{};
-  template <Wide W>
-  static constexpr Prebuilt<void(GroupedProduct, View, View, GroupsView, View, DType), W> grouped_matmul{};
+  template <Real T>
+  static constexpr Prebuilt<void(View, View, View, View), T> matmul{};
+  template <Real T>
+  static constexpr Prebuilt<void(GroupedProduct, View, View, GroupsView, View), T> grouped_matmul{};
   static constexpr Prebuilt<void(std::string_view, View, Index, GroupsView)> group{};
   static constexpr Prebuilt<void(std::string_view, View, int, View, View)> gather{};
   template <Element W>

@@ -152,15 +152,9 @@ Total scan_along(const W* from, W* to, Index count, Total total) {
   return total;
 }
 
-}  // namespace reduce_detail
-
-/// `in` is not empty.
+/// `reduce_one` is the `reduce_tile` of the kind that is wanted.
 template <Element W>
-void reduce(Reduction kind, View in, View out) {
-  using namespace reduce_detail;
-  const auto reduce_one = kind == Reduction::Sum   ? reduce_tile<Reduction::Sum, W>
-                          : kind == Reduction::Max ? reduce_tile<Reduction::Max, W>
-                                                   : reduce_tile<Reduction::Min, W>;
+void reduce_by(void (*reduce_one)(const Matrix&, bool, W*, W*), View in, View out) {
   if (const Index kept = kept_columns(in, out); kept > 0 && in.type == dtype_of<W> && out.type == dtype_of<W>) {
     const Index cols = kept == 1 ? in.size() : kept;
     return reduce_one(Matrix{in.data, in.type, in.size() / cols, cols, cols}, kept == 1, out.as<W>(), nullptr);
@@ -201,7 +195,16 @@ void reduce(Reduction kind, View in, View out) {
 
   Layout rest{shape, space.strides(1)};
   for (int axis = 0; axis < shape.size(); ++axis) rest.shape[axis] /= reduced_size(axis);
-  reduce<W>(kind, {reinterpret_cast<std::byte*>(partials.data()), dtype_of<W>, &partial}, {out.data, out.type, &rest});
+  reduce_by(reduce_one, {reinterpret_cast<std::byte*>(partials.data()), dtype_of<W>, &partial},
+            {out.data, out.type, &rest});
+}
+
+}  // namespace reduce_detail
+
+/// `in` is not empty.
+template <Element W, Reduction Kind>
+void reduce(View in, View out) {
+  reduce_detail::reduce_by(reduce_detail::reduce_tile<Kind, W>, in, out);
 }
 
 /// Running sums along `axis`, each kept in double and rounded once.

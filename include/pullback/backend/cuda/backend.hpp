@@ -30,22 +30,22 @@ struct BackendTraits<Cuda> {
   static void elementwise(const F& f, const std::array<View, Inputs>& in, const std::array<View, Outputs>& out) {
     cuda::elementwise<W>(f, in, out);
   }
-  template <Element W>
-  static void reduce(Reduction kind, View in, View out) {
-    cuda::reduce<W>(kind, in, out);
+  template <Element W, Reduction Kind>
+  static void reduce(View in, View out) {
+    cuda::reduce<W>(Kind, in, out);
   }
   template <Element W>
   static void scan(View in, int axis, View out) {
     cuda::scan<W>(in, axis, out);
   }
 
-  template <Wide W>
-  static void matmul(View a, View b, View bias, View out, DType precision) {
-    cuda::matmul<W>(a, b, bias, out, precision);
+  template <Real T>
+  static void matmul(View a, View b, View bias, View out) {
+    cuda::matmul<Work<T>>(a, b, bias, out, dtype_of<T>);
   }
-  template <Wide W>
-  static void grouped_matmul(GroupedProduct kind, View a, View b, GroupsView groups, View out, DType precision) {
-    cuda::grouped_matmul<W>(kind, a, b, groups, out, precision);
+  template <Real T>
+  static void grouped_matmul(GroupedProduct kind, View a, View b, GroupsView groups, View out) {
+    cuda::grouped_matmul<Work<T>>(kind, a, b, groups, out, dtype_of<T>);
   }
   static void group(std::string_view op, View ids, Index first, GroupsView groups) {
     cuda::group(op, ids, first, groups);

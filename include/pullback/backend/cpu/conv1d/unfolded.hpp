@@ -132,7 +132,7 @@ class Unfolded {
       : windows_(plan, wide.shape(), strided.size(2), weight.size(2)),
         strided_(strided),
         weight_(weight),
-        precision_(precision) {}
+        multiply_(with_storage<W>(precision, []<class T>(T) { return &matmul<T>; })) {}
 
   void forward(bool is_transposed, View x, View bias, View y) const {
     if (is_transposed) strided_.read(), to_wide(bias, y);
@@ -143,8 +143,8 @@ class Unfolded {
     if (!is_transposed || dweight) strided_.read();
     if (is_transposed || dweight) windows_.unfold(is_transposed ? dy : x);
     if (dweight)
-      matmul<W>(strided_.as(flipped(strided_.layout())), windows(windows_.layout()), {}, viewed(dweight, flat(dweight)),
-                precision_);
+      multiply_(strided_.as(flipped(strided_.layout())), windows(windows_.layout()), {},
+                viewed(dweight, flat(dweight)));
     if (dx) is_transposed ? to_strided(ByPosition<W>(dx), {}) : to_wide({}, dx);
   }
 
@@ -157,21 +157,19 @@ class Unfolded {
   View windows(const Layout& layout) const { return {windows_.data(), dtype_of<W>, &layout}; }
 
   void to_strided(const ByPosition<W>& out, View bias) const {
-    matmul<W>(windows(windows_.layout()), viewed(weight_, flipped(flat(weight_))), bias, out.as(out.layout()),
-              precision_);
+    multiply_(windows(windows_.layout()), viewed(weight_, flipped(flat(weight_))), bias, out.as(out.layout()));
     out.write();
   }
 
   void to_wide(View bias, View out) const {
-    matmul<W>(strided_.as(strided_.layout()), viewed(weight_, flat(weight_)), {}, windows(windows_.layout()),
-              precision_);
+    multiply_(strided_.as(strided_.layout()), viewed(weight_, flat(weight_)), {}, windows(windows_.layout()));
     windows_.fold(bias, out);
   }
 
   Windows<W> windows_;
   ByPosition<W> strided_;
   View weight_;
-  DType precision_;
+  void (*multiply_)(View a, View b, View bias, View out);
 };
 
 }  // namespace pullback::cpu::inline PULLBACK_ISA::conv

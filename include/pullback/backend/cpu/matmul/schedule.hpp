@@ -6,17 +6,24 @@
 
 namespace pullback::cpu::inline PULLBACK_ISA::matmul_detail {
 
+template <Wide W>
+class Plan;
+
+/// `Plan::multiply_in<Bf16Pair>` where factors may be rounded to bfloat16 and the CPU multiplies pairs of them, else
+/// null. It is passed around so that a program without bfloat16 products does not compile it.
+template <Wide W>
+using PairKernel = void (*)(const Plan<W>&, const Gemm& block, const Gemm* next, W* buffer);
+
 /// Products that are made when they are needed, so that a long batch takes no memory and no serial pass.
 struct Products {
   Index count;
-  DType precision;  // that the factors may be rounded to
   Gemm (*make)(const void* context, Index i);
   const void* context;
   bool are_alike = false;  // whether they differ only in their addresses
 
   template <class F>
-  static Products of(Index count, DType precision, const F& product) {
-    return {count, precision, [](const void* f, Index i) -> Gemm { return (*static_cast<const F*>(f))(i); }, &product};
+  static Products of(Index count, const F& product) {
+    return {count, [](const void* f, Index i) -> Gemm { return (*static_cast<const F*>(f))(i); }, &product};
   }
 
   Gemm operator[](Index i) const { return make(context, i); }
@@ -41,12 +48,11 @@ template <Wide W>
 class Plan {
  public:
   /// Chooses the kernel.
-  PULLBACK_NOINLINE Plan(const Gemm& g, DType precision) {
+  PULLBACK_NOINLINE Plan(const Gemm& g, PairKernel<W> pairs) {
     const Index rows = g.c.rows, cols = g.c.cols, depth = g.a.cols, few = std::min(rows, cols);
     if (few == 0) return;
     // A short, odd depth costs more to pad than pairs would gain.
-    in_pairs_ =
-        has_bf16_dot && std::same_as<W, float> && precision == DType::BFloat16 && (depth % 2 == 0 || depth > lanes<W>);
+    if (depth % 2 == 0 || depth > lanes<W>) in_pairs_ = pairs;
     cycles_ = tile_cycles<W>(rows, cols, units_of(depth));
     bytes_ = (rows * size_of(g.a.type) + cols * size_of(g.b.type)) * depth;
     if (few > lanes<W>) return;
@@ -56,8 +62,9 @@ class Plan {
     if (many.has_dense_rows()) {
       const Index cycles = dot_cycles<W>(few, many.rows, units_of(depth));
       by_dots_ = cycles < cycles_;
+      if (by_dots_) cycles_ = cycles;
       // Rounding the large factor would cost more than reading it as it is.
-      if (by_dots_) cycles_ = cycles, in_pairs_ = in_pairs_ && many.type == DType::BFloat16;
+      if (by_dots_ && many.type != DType::BFloat16) in_pairs_ = nullptr;
     } else if (!has_few_rows_ && depth >= lanes<W> && g.bias.data == nullptr && g.a.transposed().has_dense_rows()) {
       // Few columns leave lanes idle, and the transposed product has many.
       const Index cycles = tile_cycles<W>(cols, rows, units_of(depth));
@@ -86,17 +93,21 @@ class Plan {
   Gemm first_pass(const Gemm& block) const { return by_dots_ ? Gemm{} : blocking_.pass_of(block, 0); }
 
   /// `next` is the first pass of the block that this worker is likely to take next, or is null.
-  PULLBACK_NOINLINE void multiply(const Gemm& block, const Gemm* next, W* buffer) const {
-    with_unit<W>(in_pairs_ ? DType::BFloat16 : dtype_of<W>, [&]<class E>(E) {
-      if (by_dots_) return multiply_by_dots<E>(block, has_few_rows_, buffer);
-      if (blocking_.passes == 1) return multiply_pass<E>(block, 0, next, blocking_, buffer);
-      for (Index pass = 0; pass < blocking_.passes; ++pass) {
-        const bool is_last = pass + 1 == blocking_.passes;
-        const Gemm later = blocking_.pass_of(block, is_last ? pass : pass + 1);
-        multiply_pass<E>(blocking_.pass_of(block, pass), pass, is_last || !prefetches() ? next : &later, blocking_,
-                         buffer);
-      }
-    });
+  void multiply(const Gemm& block, const Gemm* next, W* buffer) const {
+    (in_pairs_ ? in_pairs_ : multiply_in<W>)(*this, block, next, buffer);
+  }
+
+  template <Unit E>
+  static void multiply_in(const Plan& plan, const Gemm& block, const Gemm* next, W* buffer) {
+    const Blocking& blocking = plan.blocking_;
+    if (plan.by_dots_) return multiply_by_dots<E>(block, plan.has_few_rows_, buffer);
+    if (blocking.passes == 1) return multiply_pass<E>(block, 0, next, blocking, buffer);
+    for (Index pass = 0; pass < blocking.passes; ++pass) {
+      const bool is_last = pass + 1 == blocking.passes;
+      const Gemm later = blocking.pass_of(block, is_last ? pass : pass + 1);
+      multiply_pass<E>(blocking.pass_of(block, pass), pass, is_last || !blocking.prefetches ? next : &later, blocking,
+                       buffer);
+    }
   }
 
   Index first_block = 0;  // among those of all products
@@ -184,20 +195,27 @@ class Plan {
   // Two packs keep a tile's multiply-adds at full rate.
   static constexpr Index col_grain = 2 * lanes<W>;
 
-  bool in_pairs_ = false, by_dots_ = false, has_few_rows_ = false, flips_ = false;
+  PairKernel<W> in_pairs_ = nullptr;
+  bool by_dots_ = false, has_few_rows_ = false, flips_ = false;
   Index cycles_ = 0, bytes_ = 0, room_ = 0;
   Cut down_, across_;
   Blocking blocking_;
 };
 
+template <Real T>
+constexpr PairKernel<Work<T>> pair_kernel() {
+  if constexpr (has_bf16_dot && std::same_as<T, bfloat16>) return Plan<float>::multiply_in<Bf16Pair>;
+  else return nullptr;
+}
+
 template <Wide W>
-PULLBACK_NOINLINE void multiply_all(const Products& products) {
+PULLBACK_NOINLINE void multiply_all(const Products& products, PairKernel<W> pairs) {
   const Index kinds = products.are_alike ? std::min<Index>(products.count, 1) : products.count;
   const Index copies = products.are_alike ? products.count : 1;
   const Scratch<Plan<W>> plans(kinds);
   Index cycles = 0, bytes = 0;
   for (Index i = 0; i < kinds; ++i) {
-    const Plan<W>& plan = *new (&plans[i]) Plan<W>(products[i], products.precision);
+    const Plan<W>& plan = *new (&plans[i]) Plan<W>(products[i], pairs);
     cycles += copies * plan.cycles();
     bytes += copies * plan.bytes();
   }

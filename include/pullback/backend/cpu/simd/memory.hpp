@@ -120,9 +120,6 @@ PULLBACK_INLINE void store_few(S* to, Pack<Work<S>> x, Index count) {
   const __mmask16 mask = first_lanes(count);
   if constexpr (std::same_as<S, float>) return _mm512_mask_storeu_ps(to, mask, x.v);
   if constexpr (std::same_as<S, double>) return _mm512_mask_storeu_pd(to, static_cast<__mmask8>(mask), x.v);
-#ifdef PULLBACK_AVX512_16_BIT
-  if constexpr (Narrow<S>) return _mm256_mask_storeu_epi16(to, mask, rounded<S>(x));
-#endif
 #elif defined(EIGEN_VECTORIZE_AVX)
   if constexpr (std::same_as<S, float>) return _mm256_maskstore_ps(to, first_words(count), x.v);
   if constexpr (std::same_as<S, double>) return _mm256_maskstore_pd(to, first_words(2 * count), x.v);
@@ -145,6 +142,14 @@ PULLBACK_INLINE Pack<Work<S>> load(const S* from, Index left) {
 /// Writes at most `left` elements, which is not negative.
 template <class S>
 PULLBACK_INLINE void store(S* to, Pack<Work<S>> x, Index left) {
+#ifdef PULLBACK_AVX512_16_BIT
+  if constexpr (Narrow<S>) {  // rounding is long, so both ways share it
+    const __m256i bits = simd_detail::rounded<S>(x);
+    if (left >= lanes<float>) [[likely]]
+      return _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bits);
+    return _mm256_mask_storeu_epi16(to, simd_detail::first_lanes(left), bits);
+  }
+#endif
   if (left >= lanes<Work<S>>) [[likely]]
     return store(to, x);
   simd_detail::store_few(to, x, left);
