@@ -147,6 +147,10 @@ TEST_CASE("products of any shape, layout and type equal plain loops, with the sa
     check_product<float>({1, 3, 2051, 2064}, type);
     check_product<float>({1, 53, 1500, 1410}, type);
   }
+  // These are tall and slender, or have almost nothing but depth.
+  for (const DType type : {DType::Float32, DType::BFloat16})
+    for (const Sizes& sizes : {Sizes{1, 1003, 3, 3}, {1, 205, 32, 4}, {1, 205, 6, 21}, {1, 3, 9001, 2}, {1, 4, 700, 4}})
+      check_product<float>(sizes, type);
   pb::set_num_threads(threads);
 }
 

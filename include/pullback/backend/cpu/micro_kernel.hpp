@@ -116,6 +116,13 @@ struct TileRows {
   }
 };
 
+template <Wide S>
+PULLBACK_INLINE Pack<S> broadcast_unit(const std::byte* from) {
+  S unit;
+  std::memcpy(&unit, from, sizeof unit);
+  return unit;
+}
+
 /// Fetches the lines that a tile will write.
 template <Index Rows, Index Cols, class C>
 PULLBACK_INLINE void prefetch_tile(const C* c, const Index* rows) {
@@ -153,9 +160,7 @@ PULLBACK_NOINLINE void multiply_tile(const Product<E>& p, const TileRows<S>& row
       PULLBACK_UNROLL
       for (Index i = 0; i < Rows; ++i) {
         if (Rows * Packs + Rows + Packs > vector_registers && i == Rows / 2) hold_back_loads();
-        S unit;
-        std::memcpy(&unit, a + a_rows[i], sizeof unit);
-        const Pack<S> left = unit;
+        const Pack<S> left = broadcast_unit<S>(a + a_rows[i]);
         PULLBACK_UNROLL
         for (Index j = 0; j < Packs; ++j) sums[i][j] = multiply_add<E>(left, right[j], sums[i][j]);
       }
@@ -233,6 +238,42 @@ PULLBACK_INLINE void multiply_rows(const Product<E>& p, const TileRows<S>& rows,
   }
 }
 
+/// Whether a product is so narrow and shallow that setting up each tile would take longer than its multiply-adds.
+template <Unit E>
+bool is_slender(const Product<E>& p) {
+  const bool is_plain = p.terms.size() == 1 && p.a_ids == nullptr && p.c_ids == nullptr && p.row_start == nullptr;
+  return is_plain && p.cols <= 2 * lanes<Sum<E>> && p.depth <= (p.cols <= lanes<Sum<E>> ? 32 : 8);
+}
+
+/// The first `rows`, which fill whole tiles, of the pack of columns at `col` in the first strip. The sums go straight
+/// to c. `p` is a copy, which no store can alias.
+template <Unit E, Real C, class S = Sum<E>>
+PULLBACK_NOINLINE void multiply_column(const Product<E> p, Index rows, Index col, C* c) {
+  const Term<E> term = p.terms[0];
+  const Index left = p.cols - col;
+  c += col;
+  for (Index first = 0; first < rows; first += tile_rows) {
+    Pack<S> sums[tile_rows];
+    PULLBACK_UNROLL
+    for (Pack<S>& sum : sums) sum = 0;
+    const std::byte* a = term.a + first * p.a_row_bytes;
+    const S* b = reinterpret_cast<const S*>(term.b) + col;
+    for (Index k = p.depth; k > 0; --k, a += p.a_step_bytes, b += p.b_step) {
+      const Pack<S> right = in_register(load(b));
+      PULLBACK_UNROLL
+      for (Index i = 0; i < tile_rows; ++i)
+        sums[i] = multiply_add<E>(broadcast_unit<S>(a + i * p.a_row_bytes), right, sums[i]);
+    }
+    if (p.start != nullptr) {
+      const S* start = p.start + first * p.start_row + col;
+      PULLBACK_UNROLL
+      for (Pack<S>& sum : sums) sum += load(start, left), start += p.start_row;
+    }
+    PULLBACK_UNROLL
+    for (const Pack<S>& sum : sums) store(c, sum, left), c += p.c_row;
+  }
+}
+
 // NOLINTEND(modernize-avoid-c-arrays)
 
 }  // namespace micro_detail
@@ -240,8 +281,12 @@ PULLBACK_INLINE void multiply_rows(const Product<E>& p, const TileRows<S>& rows,
 /// Each element is summed in order of term and depth, however the product is cut into tiles.
 template <Unit E>
 PULLBACK_NOINLINE void multiply(const Product<E>& p) {
-  micro_detail::TileRows<Sum<E>> rows;
-  for (Index first = 0; first < p.rows; first += rows.height) {
+  Index first = micro_detail::is_slender(p) ? p.rows - p.rows % tile_rows : 0;
+  for (Index col = 0; first > 0 && col < p.cols; col += lanes<Sum<E>>) {
+    if (p.rounded_c == nullptr) micro_detail::multiply_column(p, first, col, p.c);
+    else if constexpr (std::same_as<Sum<E>, float>) micro_detail::multiply_column(p, first, col, p.rounded_c);
+  }
+  for (micro_detail::TileRows<Sum<E>> rows; first < p.rows; first += rows.height) {
     // The last 8 rows run faster as 4 + 4 than as 6 + 2.
     const Index left = p.rows - first;
     rows.move_to(p, first, left == 7 || left == 8 ? 4 : std::min(left, tile_rows));

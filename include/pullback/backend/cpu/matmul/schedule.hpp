@@ -59,8 +59,10 @@ class Plan {
 
     has_few_rows_ = rows <= cols;
     const Matrix many = has_few_rows_ ? g.b.transposed() : g.a;
-    if (many.has_dense_rows()) {
-      const Index cycles = dot_cycles<W>(few, many.rows, units_of(depth));
+    if (many.has_dense_rows() || many.rows <= dot_lines) {
+      // Gathering a few lines costs less than a tile that is nearly empty.
+      const Index gathering = many.has_dense_rows() ? 0 : (rows + cols) * depth / 2;
+      const Index cycles = gathering + dot_cycles<W>(few, many.rows, units_of(depth));
       by_dots_ = cycles < cycles_;
       if (by_dots_) cycles_ = cycles;
       // Rounding the large factor would cost more than reading it as it is.
