@@ -106,6 +106,22 @@ TEST_CASE("linear_cross_entropy takes a bias that masks a whole block of classes
   CHECK(close(actual[w], expected[w], 1e-5));
 }
 
+TEST_CASE("linear_cross_entropy is right for huge logits, over blocks of two widths") {
+  constexpr pb::Index rows = 8192, classes = 300;
+  REQUIRE(pb::detail::classes_per_block(rows) < classes);
+  const auto x = pb::Tensor<>::zeros({rows, 1}), w = pb::Tensor<>::zeros({classes, 1});
+  const auto bias = pb::Tensor<>::full({classes}, 1e10F);
+  bias.set_requires_grad();
+  for (const double smoothing : {0.0, 0.1}) {
+    pb::Tape tape;
+    const auto loss = pb::linear_cross_entropy(x, w, bias, Ids::zeros({rows}), {.smoothing = smoothing});
+    CHECK(near(loss, {std::log(classes)}));
+    std::vector<double> expected(classes, (1 - smoothing) / classes);
+    expected[0] -= 1 - smoothing;
+    CHECK(near(tape.backward(loss)[bias], expected));
+  }
+}
+
 TEST_CASE("linear_cross_entropy equals its two halves, in a fraction of their memory") {
   constexpr pb::Index rows = 2000, classes = 12'001;
   const auto x = pb::normal({rows, 3}, rng()), w = pb::normal({classes, 3}, rng());

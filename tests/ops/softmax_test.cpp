@@ -1,4 +1,5 @@
 #include <pullback/ops/softmax.hpp>
+#include <pullback/transforms/grad.hpp>
 #include <tests/support/reference.hpp>
 
 namespace testing::softmax {
@@ -64,6 +65,27 @@ TEST_CASE("softmax is right for huge, infinite and NaN logits, along either axis
   }
   CHECK(near(pb::logsumexp(pb::Tensor<>::zeros({2, 0}), 1), {-inf, -inf}));
   CHECK_FAILS_WITH("softmax: axis 2 is out of range", pb::softmax(rows, 2));
+}
+
+TEST_CASE("logsumexp weighs huge logits rightly, along any axes and in each mode") {
+  constexpr double third = 1.0 / 3;
+  for (const float huge : {1e4F, 1e10F, -1e10F, std::numeric_limits<float>::max()}) {
+    const auto x = leaf({2, 2}, {huge, huge, huge, -INFINITY});
+    const auto check = [&](const pb::Axes& axes, const std::vector<double>& weights) {
+      const auto f = [&](const pb::Tensor<>& a) { return pb::sum(pb::logsumexp(a, axes)); };
+      const auto first = pb::Tensor<>::from({2, 2}, {1, 0, 0, 0});
+      CHECK(near(pb::jvp(f, x, first).second, {weights[0]}));
+      pb::Tape outer, inner;
+      const pb::Tensor<> gradient = inner.backward(f(x))[x];
+      CHECK(near(gradient, weights));
+      CHECK(near(pb::sum(outer.backward(gradient, first)[x] * first), {weights[0] * (1 - weights[0])}));
+    };
+    check(1, {0.5, 0.5, 1, 0});
+    check(0, {0.5, 1, 0.5, 0});
+    check({}, {third, third, third, 0});
+  }
+  const auto blocks = pb::Tensor<>::from({3, 2, 1}, {-INFINITY, -INFINITY, INFINITY, 0, NAN, 0});
+  CHECK(near(pb::logsumexp(pb::expand(blocks, {3, 2, 2}), {1, 2}), {-inf, inf, NAN}));
 }
 
 }  // namespace testing::softmax

@@ -1,6 +1,7 @@
 // An output layer and its cross-entropy in one, for vocabularies whose logits would not fit in memory.
 #pragma once
 
+#include <pullback/ops/creation.hpp>
 #include <pullback/ops/cross_entropy.hpp>
 #include <pullback/transforms/checkpoint.hpp>
 
@@ -12,7 +13,8 @@ inline Index classes_per_block(Index rows) {
   return round_up(std::max<Index>((Index{1} << 21) / std::max<Index>(rows, 1), 256), 64);
 }
 
-/// What the loss needs of one block of classes, for each row: [log-sum-exp, the target's logit or 0, the logits' sum].
+/// What the loss needs of one block of classes, for each row: [the greatest logit g, which is a constant; the sum of
+/// e^(logit - g); the target's logit or 0; the sum of g - logit]. A large g would swallow anything added to it.
 template <Wide W, class B>
 Tensor<W, B> summarise_logits(const Operand<W, B>& x, const Operand<W, B>& weight, const Operand<W, B>& bias,
                               const Tensor<std::int64_t, B>& targets, bool needs_sum) {
@@ -20,7 +22,9 @@ Tensor<W, B> summarise_logits(const Operand<W, B>& x, const Operand<W, B>& weigh
   const Tensor<W, B> logits(Unchecked{}, record(unrounded, x, weight, bias));
   const Tensor<bool, B> is_here = targets >= 0 && targets < weight.size(0);
   const Tensor<W, B> picked = where(is_here, gather(logits, 1, where(is_here, targets, 0)), 0);
-  return concat({logsumexp(logits, 1, keep_dims), picked, needs_sum ? sum(logits, 1, keep_dims) : detach(picked)}, 1);
+  const Tensor<W, B> greatest = maximum(max(detach(logits), 1, keep_dims), std::numeric_limits<W>::lowest());
+  const Tensor<W, B> odds = sum(map(ExpOfDifference{}, logits, greatest), 1, keep_dims);
+  return concat({greatest, odds, picked, needs_sum ? sum(greatest - logits, 1, keep_dims) : greatest}, 1);
 }
 
 }  // namespace detail
@@ -49,14 +53,19 @@ WorkTensor<X> linear_cross_entropy(const X& x, const OperandOf<X>& weight, const
 
   const OperandOf<X> inputs = where(is_live, reshape(x, {rows, x.size(-1)}), 0);
   PoolVector<Tensor<W, B>> blocks;
-  for (Index first = 0, step = detail::classes_per_block(rows); first < classes; first += step) {
+  const Index step = detail::classes_per_block(rows);
+  for (Index first = 0; first < classes; first += step) {
     const auto part = [&](const OperandOf<X>& all) { return all.defined() ? slice(all, 0, first, first + step) : all; };
     blocks.push_back(checkpoint(detail::summarise_logits<W, B>, inputs, part(weight), part(bias), ids - first,
                                 options.smoothing > 0));
   }
-  const auto [log_sums, picked, sums] = chunk<3>(stack(blocks, -1), 1);  // each [rows,1,blocks]
-  Tensor<W, B> losses = logsumexp(log_sums, -1) - (1 - options.smoothing) * sum(picked, -1);
-  if (options.smoothing > 0) losses = losses - options.smoothing / static_cast<double>(classes) * sum(sums, -1);
+  const auto [greatest, odds, picked, gaps] = chunk<4>(stack(blocks, -1), 1);  // each [rows,1,blocks]
+  const Tensor<W, B> top = max(detach(greatest), -1), below = unsqueeze(top, -1) - detach(greatest);
+  Tensor<W, B> losses = log(sum(odds * exp(-below), -1)) + (1 - options.smoothing) * (top - sum(picked, -1));
+  if (options.smoothing > 0) {
+    const Tensor<W, B> widths = cast<W>(minimum(classes - step * arange<Index, B>(std::ssize(blocks)), step));
+    losses = losses + options.smoothing / static_cast<double>(classes) * sum(gaps + widths * below, -1);
+  }
   return detail::reduce_row_losses(reshape(where(is_live, losses, 0), targets.shape()), ids, Tensor<W, B>(), options);
 }
 

@@ -42,8 +42,11 @@ struct SoftmaxResult {
   Saved<X> saved_output, saved_input;  // the input only for LogSumExp
 
   UnaryBackward<X> backward(const X& dy) const {
+    if (plan.gives == Gives::LogSumExp) {
+      const auto [odds, divisor] = odds_and_total();
+      return {odds * (dy / divisor)};
+    }
     const X& y = saved_output.get("softmax");
-    if (plan.gives == Gives::LogSumExp) return {probabilities() * dy};
     if (pullback::is_tracked("softmax", y, dy)) {
       const X p = probabilities(), g = cast<W>(dy);
       return {plan.gives == Gives::Probabilities ? p * (g - total(p * g)) : g - p * total(g)};
@@ -62,8 +65,9 @@ struct SoftmaxResult {
 
   X tangent(const X& dx) const {
     if (plan.gives == Gives::Probabilities) return *backward(dx).input;  // its Jacobian is symmetric
-    const X mean = total(probabilities() * cast<W>(dx));
-    return plan.gives == Gives::LogSumExp ? mean : dx - mean;
+    if (plan.gives == Gives::LogProbabilities) return dx - total(probabilities() * cast<W>(dx));
+    const auto [odds, divisor] = odds_and_total();
+    return total(odds * cast<W>(dx)) / divisor;
   }
 
  private:
@@ -71,12 +75,15 @@ struct SoftmaxResult {
 
   X probabilities() const {
     const X y = cast<W>(saved_output.get("softmax"));
-    if (plan.gives == Gives::LogSumExp) {
-      // A row that is all -inf gets zeros, where -inf - -inf would be NaN.
-      const X shift = where(y == -std::numeric_limits<W>::infinity(), 0, y);
-      return map(ExpOfDifference{}, saved_input.get("logsumexp"), shift);
-    }
     return plan.gives == Gives::Probabilities ? y : exp(y);
+  }
+
+  /// For LogSumExp: e^(x - y), and its sum, which is not 1 where a large y was rounded. A row of -inf gets 0 over 1.
+  std::pair<X, X> odds_and_total() const {
+    const X y = detach(saved_output.get("logsumexp"));
+    const X odds = map(ExpOfDifference{}, saved_input.get("logsumexp"), maximum(y, std::numeric_limits<W>::lowest()));
+    const X sums = total(odds);
+    return {odds, where(sums > 0, sums, 1)};
   }
 };
 
@@ -121,6 +128,15 @@ OperandOf<X> softmax(std::string_view op, SoftmaxPlan::Gives gives, const X& x, 
   return record(Softmax{{gives, checked_axis(op, axis, x.shape())}}, lift<OperandOf<X>>(x));
 }
 
+/// Down to the shape `kept`, one axis at a time.
+template <RealOperand X>
+WorkTensor<X> logsumexp_to(const X& x, const Shape& kept) {
+  OperandOf<X> y = x;
+  for (int axis = x.rank() - 1; axis >= 0; --axis)
+    if (kept[axis] != x.shape()[axis]) y = softmax("logsumexp", SoftmaxPlan::Gives::LogSumExp, y, axis);
+  return cast<typename X::WorkType>(y);
+}
+
 }  // namespace detail
 
 template <RealOperand X>
@@ -136,11 +152,15 @@ X log_softmax(const X& x, Axis axis = -1) {
 /// log(sum(exp(x))), which does not overflow.
 template <RealOperand X>
 WorkTensor<X> logsumexp(const X& x, const Axes& axes = {}, bool keep = false) {
-  const Shape kept = axes.reduce("logsumexp", x.shape(), true);
-  OperandOf<X> y = x;
-  for (int axis = x.rank() - 1; axis >= 0; --axis)
-    if (kept[axis] != x.shape()[axis]) y = detail::softmax("logsumexp", SoftmaxPlan::Gives::LogSumExp, y, axis);
-  return reshape(cast<typename X::WorkType>(y), axes.reduce("logsumexp", x.shape(), keep));
+  using W = typename X::WorkType;
+  const Shape kept = axes.reduce("logsumexp", x.shape(), true), shape = axes.reduce("logsumexp", x.shape(), keep);
+  int steps = 0;
+  for (int axis = 0; axis < x.rank(); ++axis) steps += kept[axis] != x.shape()[axis] ? 1 : 0;
+  if (steps < 2 || x.size() == 0) return reshape(detail::logsumexp_to(x, kept), shape);
+  // Large results of the first step would be rounded too coarsely for the second to weigh them.
+  const WorkTensor<X> wide = cast<W>(x), greatest = max(detach(wide), axes, keep_dims);
+  const WorkTensor<X> shift = where(isfinite(greatest), greatest, 0);
+  return reshape(detail::logsumexp_to(wide - shift, kept) + shift, shape);
 }
 
 /// Over several axes at once; `{}` is all of them.
@@ -149,7 +169,8 @@ X log_softmax(const X& x, std::initializer_list<Axis> listed) {
   const Axes axes = listed.size() > 0 ? Axes(listed) : Axes();
   const WorkTensor<X> wide = cast<typename X::WorkType>(x);
   const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
-  return X(Unchecked{}, retype(shifted - logsumexp(shifted, axes, keep_dims), x.dtype()));
+  const Shape kept = axes.reduce("log_softmax", x.shape(), true);
+  return X(Unchecked{}, retype(shifted - detail::logsumexp_to(shifted, kept), x.dtype()));
 }
 
 template <RealOperand X>
