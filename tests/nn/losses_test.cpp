@@ -60,6 +60,15 @@ TEST_CASE("impossible outcomes and coinciding points give finite losses and grad
   CHECK(pb::mse_loss(pb::Tensor<>::zeros({0}), pb::Tensor<>::zeros({0})).item() == 0);
 }
 
+TEST_CASE("a subnormal probability and an error that overflows give finite gradients") {
+  constexpr float most = std::numeric_limits<float>::max();
+  const auto p = leaf({1}, {0x1p-149F}), x = leaf({1}, {most});
+  pb::Tape tape;
+  CHECK(near(tape.backward(pb::kl_divergence(pb::Tensor<>::full({1}, -2), p))[p], {3 - 149 * std::log(2)}));
+  pb::Tape outer, inner;
+  CHECK(near(inner.backward(pb::huber_loss(x, pb::Tensor<>::full({1}, -most)))[x], {1}));
+}
+
 TEST_CASE("a loss refuses shapes that merely broadcast") {
   CHECK_FAILS_WITH("mse_loss: the shapes must be the same, but are [3,1] and [3]",
                    pb::mse_loss(pb::Tensor<>::zeros({3, 1}), pb::Tensor<>::zeros({3})));

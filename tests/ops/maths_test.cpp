@@ -253,4 +253,42 @@ TEST_CASE("activations and their first two derivatives stay finite far from zero
   CHECK_FAILS_WITH("needs bounds in order", pb::hardtanh(Floats::ones({}), 1, 0));
 }
 
+/// Far from zero, each activation is a straight line on either side.
+template <class W>
+void check_asymptotes() {
+  using X = pb::Operand<W>;
+  struct Line {
+    double slope, offset;
+  };
+  const auto check = [](std::string_view name, X (*f)(const X&), Line left, Line right) {
+    constexpr W most = std::numeric_limits<W>::max();
+    for (const W size : {W{1e10F}, W{1e19F}, W{1e30F}, std::sqrt(most), most / 2, most}) {
+      for (const W at : {-size, size}) {
+        INFO(std::string(name), " at ", at);
+        const Line line = at < 0 ? left : right;
+        const auto x = leaf<W>({1}, {at});
+        pb::Tape outer, inner;
+        const pb::Tensor<W> y(f(x));
+        CHECK(near(y, {line.slope * at + line.offset}));
+        CHECK(near(inner.backward(y, pb::Tensor<W>::ones({1}))[x], {line.slope}));  // in recording ops
+        CHECK(near(outer.backward(y, pb::Tensor<W>::ones({1}))[x], {line.slope}));  // in one pass
+      }
+    }
+  };
+  constexpr Line zero{0, 0}, one{0, 1}, identity{1, 0};
+  check("silu", pb::silu, zero, identity), check("gelu", pb::gelu, zero, identity);
+  check("gelu_tanh", pb::gelu_tanh, zero, identity), check("mish", pb::mish, zero, identity);
+  check("hardswish", pb::hardswish, zero, identity), check("hardsigmoid", pb::hardsigmoid, zero, one);
+  check("sigmoid", pb::sigmoid, zero, one), check("log_sigmoid", pb::log_sigmoid, identity, zero);
+  check("tanh", pb::tanh, {0, -1}, one), check("softsign", pb::softsign, {0, -1}, one);
+  check("softplus", [](const X& x) { return pb::softplus(x, 2); }, zero, identity);
+  check("elu", [](const X& x) { return pb::elu(x); }, {0, -1}, identity);
+}
+
+TEST_CASE("activations and their slopes are right out to the largest number") {
+  check_asymptotes<float>();
+  check_asymptotes<double>();
+  CHECK(near(derivatives(pb::softsign, {-1e10F, 1e10F})[0] * 1e20, {1, 1}));
+}
+
 }  // namespace testing::maths

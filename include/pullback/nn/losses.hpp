@@ -77,7 +77,8 @@ struct HuberError {
   template <class X>
   PULLBACK_HOST_DEVICE X operator()(const X& x, const X& target) const {
     const X error = x - target, size = pullback::abs(error);
-    return where(size <= delta, error * error / 2, delta * (size - delta / 2));
+    const X small = where(size <= delta, error, 0);  // an infinite one would put NaN in a recorded backward pass
+    return where(size <= delta, small * small / 2, delta * (size - delta / 2));
   }
 };
 
@@ -92,14 +93,24 @@ struct BinaryCrossEntropy {
   }
 };
 
-struct KlTerm {
+/// A rule of its own, as the slope of log p overflows for a tiny p, though that of p log p does not.
+struct KlTerm : Rule {
   static constexpr std::string_view name = "kl_divergence";
   bool log_target;
   template <class X>
-  PULLBACK_HOST_DEVICE X operator()(const X& log_q, const X& target) const {
+  PULLBACK_HOST_DEVICE X operator()(X log_q, X target) const {
     const X p = log_target ? pullback::exp(target) : target;
-    const X log_p = log_target ? target : pullback::log(where(p == 0, 1, p));
-    return p * where(p == 0, 0, log_p - log_q);  // an impossible outcome adds nothing, even where log_q is -inf
+    return p * where(p == 0, 0, log_ratio(log_q, target));  // an impossible outcome adds nothing, whatever log_q is
+  }
+  template <std::size_t I, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& log_q, const X& target) const {
+    const X p = log_target ? pullback::exp(target) : target;
+    if constexpr (I == 0) return -t * p;
+    else return (log_target ? t * p : t) * where(p == 0, 0, log_ratio(log_q, target) + 1);
+  }
+  template <class X>
+  PULLBACK_HOST_DEVICE X log_ratio(const X& log_q, const X& target) const {
+    return (log_target ? target : pullback::log(where(target == 0, 1, target))) - log_q;
   }
 };
 
@@ -152,7 +163,7 @@ WorkTensor<X> binary_cross_entropy_with_logits(const X& logits, const OperandOf<
 template <RealOperand X>
 WorkTensor<X> kl_divergence(const X& input, const OperandOf<X>& target, KlDivergence options = {}) {
   checked_axis(detail::KlTerm::name, -1, input.shape());
-  const WorkTensor<X> terms = detail::elementwise_loss(detail::KlTerm{options.log_target}, input, target);
+  const WorkTensor<X> terms = detail::elementwise_loss(detail::KlTerm{{}, options.log_target}, input, target);
   return detail::reduce_losses(sum(terms, -1), options.reduction);
 }
 

@@ -72,6 +72,15 @@ struct Selu {
   }
 };
 
+struct Hardtanh {
+  static constexpr std::string_view name = "hardtanh";
+  double low, high;
+  template <class X>
+  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
+    return where(x <= constant<X>(low), constant<X>(low), where(x >= constant<X>(high), constant<X>(high), x));
+  }
+};
+
 /// The standard normal distribution function. A backend may have a quicker form for its packs.
 struct NormalDistribution : Rule {
   static constexpr std::string_view name = "gelu";
@@ -95,12 +104,20 @@ struct Gelu {
   }
 };
 
-struct GeluTanh {
+/// x sigmoid(2 u), as (1 + tanh u) / 2 = sigmoid(2 u).
+struct GeluTanh : Rule {
   static constexpr std::string_view name = "gelu_tanh";
+  static constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi, cubic = 0.044715 * linear;
   template <class X>
-  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
-    constexpr double scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // (1 + tanh u) / 2 = sigmoid(2 u)
-    return x * sigmoid(x * (x * x * constant<X>(0.044715 * scale) + constant<X>(scale)));
+  PULLBACK_HOST_DEVICE X operator()(X x) const {
+    return x * sigmoid(x * (x * x * constant<X>(cubic) + constant<X>(linear)));
+  }
+  template <std::size_t, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
+    X z = Hardtanh{-30, 30}(x);  // the slope is flat by then, and further out would be 0 times an infinity
+    if constexpr (AnyOperand<X>) z = widen(z);  // or each op below would round to 16 bits
+    const X square = z * z, gate = sigmoid(z * (square * constant<X>(cubic) + constant<X>(linear)));
+    return t * (gate + gate * (1 - gate) * z * (square * constant<X>(3 * cubic) + constant<X>(linear)));
   }
 };
 
@@ -112,20 +129,16 @@ struct Mish {
   }
 };
 
-struct Softsign {
+/// A rule of its own, as the two terms of the quotient's slope cancel for large x.
+struct Softsign : Rule {
   static constexpr std::string_view name = "softsign";
   template <class X>
-  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
+  PULLBACK_HOST_DEVICE X operator()(X x) const {
     return x / (1 + pullback::abs(x));
   }
-};
-
-struct Hardtanh {
-  static constexpr std::string_view name = "hardtanh";
-  double low, high;
-  template <class X>
-  PULLBACK_HOST_DEVICE X operator()(const X& x) const {
-    return where(x <= constant<X>(low), constant<X>(low), where(x >= constant<X>(high), constant<X>(high), x));
+  template <std::size_t, class X>
+  PULLBACK_HOST_DEVICE X derivative(const X& t, const X& x) const {
+    return t * squared<X>(1 / (1 + pullback::abs(x)));
   }
 };
 
