@@ -143,6 +143,15 @@ TEST_CASE("RmsNorm and LayerNorm start as plain normalisations") {
   CHECK((pb::parameters(nn::RmsNorm<>(2)).size() == 1 && pb::parameters(nn::LayerNorm<>(2)).size() == 2));
 }
 
+TEST_CASE("RmsNorm and LayerNorm check their width without a weight or a bias") {
+  const nn::RmsNorm<> rms(2, {.eps = 75, .weight = false});
+  const nn::LayerNorm<> layer(2, {.eps = 16, .weight = false, .bias = false});
+  const auto x = pb::Tensor<>::from({2}, {1, 7});
+  CHECK((near(rms(x), {0.1, 0.7}) && near(layer(x), {-0.6, 0.6})));
+  CHECK_FAILS_WITH("RmsNorm: the input must be [...,2], but is [2,3]", rms(pb::Tensor<>::ones({2, 3})));
+  CHECK_FAILS_WITH("LayerNorm: the input must be [...,2], but is []", layer(pb::Tensor<>::ones({})));
+}
+
 TEST_CASE("SwiGlu gates one projection by another, under the names that it is given") {
   const nn::SwiGlu<> layer(4, 6, rng(), {.names = {"w1", "w3", "w2"}});
   const auto x = pb::normal({3, 4}, rng()), gate = layer.gate_proj(x);

@@ -26,7 +26,7 @@ struct Norm {
 
   Norm() = default;
   template <class Options>
-  Norm(Index features, const Options& options) : eps(options.eps) {
+  Norm(Index features, const Options& options) : eps(options.eps), features_(features) {
     if (options.weight) weight = parameter(Tensor<T, B>::ones({features}));
     if (options.bias) bias = parameter(Tensor<T, B>::zeros({features}));
   }
@@ -38,6 +38,15 @@ struct Norm {
     if (shape.size() < 2 || shape[1] != channels)
       fail(layer, "the input must be [batch,", channels, ",...], but is ", shape);
   }
+
+  /// The ops know the width only from a weight or a bias.
+  void require_width(std::string_view layer, const Shape& shape) const {
+    if (features_ && !weight.defined() && !bias.defined() && (shape.empty() || shape[-1] != *features_))
+      fail(layer, "the input must be [...,", *features_, "], but is ", shape);
+  }
+
+ private:
+  std::optional<Index> features_;
 };
 
 /// Over the last axis.
@@ -48,6 +57,7 @@ struct RmsNorm : Norm<T, B> {
 
   template <ActivationFor<T, B> X>
   X operator()(const X& x) const {
+    this->require_width("RmsNorm", x.shape());
     return rms_norm(x, this->weight, this->bias, {.eps = this->eps});
   }
 };
@@ -60,6 +70,7 @@ struct LayerNorm : Norm<T, B> {
 
   template <ActivationFor<T, B> X>
   X operator()(const X& x) const {
+    this->require_width("LayerNorm", x.shape());
     return layer_norm(x, this->weight, this->bias, {.eps = this->eps});
   }
 };
