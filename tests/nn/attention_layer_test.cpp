@@ -61,6 +61,18 @@ TEST_CASE("attention in chunks equals attention over the whole, and so do its gr
   }
 }
 
+TEST_CASE("a rope offset leaves cached self-attention as it was, and is refused past 2^53") {
+  const Values x = random_values({2, 3, 8});
+  Layer layer = decoder();
+  const Values expected = layer(x);
+  Cache cache;
+  layer.rope->offset = -7;
+  CHECK(close(in_chunks(layer, x, cache, {2, 1}), expected, 1e-12));
+  layer.rope->offset = std::numeric_limits<pb::Index>::max();
+  CHECK_FAILS_WITH("rope: the offset must be within 2^53 of 0, but is 9223372036854775807",
+                   layer(x, {.cache = &cache}));
+}
+
 TEST_CASE("a cache can be branched, cut back and reordered, and a failed call leaves it as it was") {
   const Layer layer = decoder();
   const Values x = random_values({2, 8, 8}), other = random_values({2, 1, 8}), last = pb::slice(x, 1, 7);

@@ -102,9 +102,7 @@ struct MultiHeadAttention {
 
   Any rotate(const Any& heads, Index first) const {
     if (!rope) return heads;
-    Rope shifted = *rope;
-    shifted.offset += first;
-    return pullback::rope(heads, shifted);
+    return pullback::rope(heads, arange<Index, B>(first, first + heads.size(-2)), *rope);
   }
 
   Any mix(const Any& q, const Any& k, const Any& v, const Extras& extras) const {

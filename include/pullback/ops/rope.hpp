@@ -103,6 +103,9 @@ inline void check_rope(const Shape& shape, const Rope& rope) {
     fail("rope", "the input must be [...,length,width] with an even width, but is ", shape);
   if (!(rope.theta > 0) || !std::isfinite(rope.theta))
     fail("rope", "theta must be positive and finite, but is ", rope.theta);
+  constexpr Index exact = Index{1} << 53;  // past this, a double cannot tell one position from the next
+  if (rope.offset < -exact || rope.offset > exact)
+    fail("rope", "the offset must be within 2^53 of 0, but is ", rope.offset);
   const auto [factor, original_length, slow, fast] = rope.scaling;
   if (!(factor > 0 && original_length >= 0 && slow >= 0 && slow < fast))
     fail("rope", "scaling needs factor > 0, original_length >= 0 and 0 <= slow_turns < fast_turns, but they are ",
