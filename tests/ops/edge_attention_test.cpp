@@ -67,7 +67,9 @@ TEST_CASE("edge patterns") {
 TEST_CASE("edges name what is wrong") {
   CHECK_FAILS_WITH("edges: keys: row 1 has id 7", pb::Edges<>(Ids::zeros({2}), Ids::from({2}, {0, 7}), 1, 3));
   const auto wide = pb::Tensor<std::int64_t>::from({1}, {std::int64_t{1} << 32});
-  CHECK_FAILS_WITH("edges: queries: row 0", pb::Edges<>(wide, wide, 1, 1));
+  CHECK_FAILS_WITH("edges: queries: row 0 has id 4294967296,", pb::Edges<>(wide, wide, 1, 1));
+  CHECK_FAILS_WITH("edges: keys: row 0 has id -4294967296,", pb::Edges<>(wide * 0, wide * -1, 1, 1));
+  CHECK(drawn(pb::Edges<>(wide * 0, wide * 0 + 1, 2, 2)) == "01 00 ");
   CHECK_FAILS_WITH("2^31 - 1 edges", pb::local_edges(1'000'000, 1'000'000));
   CHECK_FAILS_WITH("token 4 is not one of the 4", pb::global_edges(4, {4}));
   const auto x = pb::Tensor<>::zeros({1, 1, 3, 2});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/autodiff/primitives.hpp>
+#include <pullback/backend/plans/ids.hpp>
 #include <vector>
 
 namespace pullback {
@@ -26,8 +27,8 @@ class Edges {
   /// Edge e lets query queries[e] see key keys[e]. They may come in any order, and one that is repeated counts twice.
   template <IndexOperand I>
   Edges(const I& queries, const I& keys, Index query_count, Index key_count)
-      : queries_(owned(queries, keys)),
-        keys_(owned(keys, queries)),
+      : queries_(owned("edges: queries", queries, keys, query_count)),
+        keys_(owned("edges: keys", keys, queries, key_count)),
         by_query_(queries_, query_count, 0, "edges: queries"),
         by_key_(keys_, key_count, 0, "edges: keys") {}
 
@@ -72,9 +73,14 @@ class Edges {
 
   /// A copy, so that later writes to the caller's tensor cannot put it at odds with the sorted order.
   template <IndexOperand I>
-  static Ids owned(const I& ids, const I& other_ends) {
+  static Ids owned(std::string_view op, const I& ids, const I& other_ends, Index count) {
     if (ids.rank() != 1 || ids.shape() != other_ends.shape())
       fail("edges", "queries and keys must be lists of one length, but are ", ids.shape(), " and ", other_ends.shape());
+    if (ids.dtype() == DType::Int64 && count >= 0) {  // checked here, as narrowing would change a huge id
+      const auto wide = cast<Index>(ids).to_vector();
+      for (Index row = 0; row < std::ssize(wide); ++row)
+        if (const Index id = wide[to_size(row)]; id < 0 || id >= count) detail::fail_group_id(op, id, row, 0, count);
+    }
     return {Unchecked{}, ids.copied(DType::Int32)};
   }
 
