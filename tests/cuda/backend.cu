@@ -60,6 +60,7 @@ void check_products() {
   const double tolerance = tolerance_of(pb::dtype_of<T>);
   const auto product = [](const auto& a, const auto& b) { return pb::matmul(pb::transpose(a), pb::slice(b, -1, 1)); };
   check_alike(tolerance, product, pb::normal<T>({2, 1, 65, 33}, rng), pb::normal<T>({3, 65, 18}, rng));
+  check_alike(tolerance, product, pb::normal<T>({37, 131}, rng), pb::normal<T>({2, 37, 71}, rng));
 
   // Groups of several tiles, and some with no rows.
   const auto ids = random_ids({500}, 3) * 2;

@@ -19,7 +19,7 @@ class DenseFactor {
   }
 
   const DenseMatrices& matrices() const { return matrices_; }
-  const std::byte* matrix(Index i) const { return view_.at(i * matrices_.batch_stride); }
+  std::byte* matrix(Index i) const { return view_.at(i * matrices_.batch_stride); }
 
  private:
   bool describe(const Shape& full) {
@@ -40,6 +40,31 @@ class DenseFactor {
   DenseMatrices matrices_{};
 };
 
+/// Finds the part that each tile stands for, of a dense product that cuBLASLt has no algorithm for.
+struct DenseTiles {
+  static constexpr Index side = TileProduct::side;
+
+  DenseProduct product;
+  std::byte *a, *b, *c;
+
+  PULLBACK_HOST_DEVICE Index down() const { return ceil_div(product.rows, side); }
+  PULLBACK_HOST_DEVICE Index across() const { return ceil_div(product.cols, side); }
+
+  PULLBACK_DEVICE TileProduct operator()(Index tile) const {
+    const Index band = tile / across(), i = band / down(), row = band % down() * side, col = tile % across() * side;
+    const auto matrix = [i](Elements elements, DenseMatrices lie) {
+      const Matrix by_rows{elements, i * lie.batch_stride, lie.leading, 1};
+      return lie.is_row_major ? by_rows : by_rows.transposed();
+    };
+    return {matrix({a, product.factors}, product.a).from_row(row),
+            matrix({b, product.factors}, product.b).from_col(col),
+            matrix({c, product.result}, {true, product.cols, product.rows * product.cols}).from_row(row).from_col(col),
+            product.rows - row,
+            product.cols - col,
+            product.depth};
+  }
+};
+
 /// `bias` is absent, or broadcasts to `out`.
 template <class W>
 void matmul(View a, View b, View bias, View out, DType precision) {
@@ -56,9 +81,12 @@ void matmul(View a, View b, View bias, View out, DType precision) {
   const View c = sums ? sums->view() : out;
   constexpr Index longest_batch = 65'535;  // the extent of a grid's last axis
   for (Index first = 0; first < batch.product(); first += longest_batch) {
-    multiply({std::min(longest_batch, batch.product() - first), c.size(-2), c.size(-1), a.size(-1), type, c.type,
-              left.matrices(), right.matrices()},
-             left.matrix(first), right.matrix(first), c.at(first * c.size(-2) * c.size(-1)));
+    const Index count = std::min(longest_batch, batch.product() - first);
+    const DenseProduct product{count, c.size(-2), c.size(-1),      a.size(-1),
+                               type,  c.type,     left.matrices(), right.matrices()};
+    const DenseTiles tiles{product, left.matrix(first), right.matrix(first), c.at(first * c.size(-2) * c.size(-1))};
+    if (!multiply(product, tiles.a, tiles.b, tiles.c))
+      for_each_tile<W>(count * tiles.down() * tiles.across(), type, tiles);
   }
   if (bias) elementwise<W>(std::plus<>{}, std::array{c, bias}, std::array{out});
   else if (sums) copy(c, out);

@@ -14,6 +14,11 @@ inline void check(cublasStatus_t status, std::string_view call) {
 
 namespace blas_detail {
 
+/// False if the call is beyond cuBLASLt's limits.
+inline bool is_supported(cublasStatus_t status, std::string_view call) {
+  return status != CUBLAS_STATUS_NOT_SUPPORTED && (check(status, call), true);
+}
+
 PULLBACK_SHARED inline constinit std::atomic<bool> uses_tf32{false};
 
 inline cudaDataType_t data_type(DType type) {
@@ -43,6 +48,7 @@ struct Plan {
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t a{}, b{}, c{};
   cublasLtMatmulHeuristicResult_t choice{};
+  bool has_choice = false;
 
   Plan(cublasLtHandle_t handle, const Key& key) {
     const DenseProduct& p = key.product;
@@ -70,11 +76,10 @@ struct Plan {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, key.c_alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, key.c_alignment);
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &c, &c, &preference, 1, &choice, &found),
-          "cublasLtMatmulAlgoGetHeuristic");
-    if (found == 0)
-      fail("matmul", "cuBLASLt cannot multiply ", Shape{p.batch, p.rows, p.depth}, " by ",
-           Shape{p.batch, p.depth, p.cols}, " in ", p.factors);
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &c, &c, &preference, 1, &choice, &found);
+    has_choice =
+        is_supported(status, "cublasLtMatmulAlgoGetHeuristic") && found > 0 && choice.state == CUBLAS_STATUS_SUCCESS;
   }
 
  private:
@@ -120,8 +125,8 @@ PULLBACK_SHARED inline Library& library() {
 inline void allow_tf32(bool allowed = true) { blas_detail::uses_tf32 = allowed; }
 inline bool is_tf32_allowed() { return blas_detail::uses_tf32; }
 
-/// `product.batch` is at most 65,535.
-inline void multiply(const DenseProduct& product, const std::byte* a, const std::byte* b, std::byte* c) {
+/// Says whether cuBLASLt took the product. `product.batch` is at most 65,535.
+[[nodiscard]] inline bool multiply(const DenseProduct& product, const std::byte* a, const std::byte* b, std::byte* c) {
   using namespace blas_detail;
   const Key key{product, alignment_of(a, product.a.batch_stride, product.factors),
                 alignment_of(b, product.b.batch_stride, product.factors),
@@ -131,16 +136,16 @@ inline void multiply(const DenseProduct& product, const std::byte* a, const std:
   const std::lock_guard lock(blas.mutex);
   if (blas.plans.size() == Library::most_plans) blas.plans.clear();
   Plan& plan = blas.plans.try_emplace(key, blas.handle, key).first->second;
+  if (!plan.has_choice) return false;
 
   const std::size_t room = plan.choice.workspaceSize;
   const Counted<Storage> workspace = room > 0 ? allocate(room) : Counted<Storage>();
   const auto run = [&]<class W>(W one) {
     const W zero = 0;
-    check(cublasLtMatmul(blas.handle, &plan.operation, &one, b, &plan.b, a, &plan.a, &zero, c, &plan.c, c, &plan.c,
-                         &plan.choice.algo, room > 0 ? workspace->data : nullptr, room, stream()),
-          "cublasLtMatmul");
+    return cublasLtMatmul(blas.handle, &plan.operation, &one, b, &plan.b, a, &plan.a, &zero, c, &plan.c, c, &plan.c,
+                          &plan.choice.algo, room > 0 ? workspace->data : nullptr, room, stream());
   };
-  product.factors == DType::Float64 ? run(1.0) : run(1.0F);
+  return is_supported(product.factors == DType::Float64 ? run(1.0) : run(1.0F), "cublasLtMatmul");
 }
 
 }  // namespace pullback::cuda

@@ -112,10 +112,11 @@ void for_each_tile(Index tiles, DType /*precision*/, const F& product_of) {
   });
 }
 
-/// Refuses what BLAS would.
-inline void multiply(const DenseProduct& p, const std::byte* a, const std::byte* b, std::byte* c) {
+/// Throws for what BLAS would. It declines 16-bit factors whose lines are an odd number apart, as BLAS may.
+[[nodiscard]] inline bool multiply(const DenseProduct& p, const std::byte* a, const std::byte* b, std::byte* c) {
   if (std::min({p.batch, p.rows, p.cols, p.depth}) < 1 || p.batch > 65'535) fail("multiply", "a size is out of range");
   if (p.result != p.factors && p.result != work_type(p.factors)) fail("multiply", "the types do not go together");
+  if (is_narrow(p.factors) && (p.a.leading | p.b.leading) % 2 != 0) return false;
   for_each(p.batch, [=](Index i) {
     const auto matrix = [&](const std::byte* data, DType type, const DenseMatrices& m, Index rows, Index cols) {
       if (m.leading < (m.is_row_major ? cols : rows) || m.batch_stride < 0) fail("multiply", "a stride is too short");
@@ -125,6 +126,7 @@ inline void multiply(const DenseProduct& p, const std::byte* a, const std::byte*
     multiply_by_loops({matrix(a, p.factors, p.a, p.rows, p.depth), matrix(b, p.factors, p.b, p.depth, p.cols),
                        matrix(c, p.result, {true, p.cols, p.rows * p.cols}, p.rows, p.cols), p.rows, p.cols, p.depth});
   });
+  return true;
 }
 
 }  // namespace pullback::cuda
