@@ -36,8 +36,11 @@ void check_both_ways(double tolerance, const F& f, const Xs&... inputs) {
 void check_on_dnn([[maybe_unused]] Index calls, const std::function<void()>& f) {
 #ifdef __CUDACC__
   f();
-  for (const auto& [problem, plan] : pb::cuda::dnn::library().attentions) CHECK(static_cast<bool>(plan));
-  for (const auto& [problem, plan] : pb::cuda::dnn::library().convolutions) CHECK(static_cast<bool>(plan));
+  const auto check_once = [](auto& outcomes) {
+    for (auto& entry : outcomes) CHECK(std::exchange(entry.second.refusal, "") == "");
+  };
+  check_once(pb::cuda::dnn::library().attentions);
+  check_once(pb::cuda::dnn::library().convolutions);
 #else
   const Index before = pb::cuda::dnn_calls;
   f();

@@ -58,13 +58,6 @@ class Descriptor {
 
   void finalize() const { check(cudnnBackendFinalize(raw()), "cudnnBackendFinalize"); }
 
-  /// False if what it describes is beyond cuDNN's limits.
-  bool finalize_if_supported() const {
-    const cudnnStatus_t status = cudnnBackendFinalize(raw());
-    if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) return false;
-    return check(status, "cudnnBackendFinalize"), true;
-  }
-
  private:
   struct Destroy {
     void operator()(void* raw) const { static_cast<void>(cudnnBackendDestroyDescriptor(raw)); }

@@ -1,6 +1,8 @@
 // Choosing one of cuDNN's engines for a graph, remembering the choice, and running it.
 #pragma once
 
+#include <map>
+#include <optional>
 #include <pullback/backend/cuda/device/dnn/descriptor.hpp>
 
 namespace pullback::cuda::dnn {
@@ -17,26 +19,45 @@ struct Allowance {
   bool compiling = false;     // a kernel for these very sizes, which takes about a second
 };
 
+/// Runs `f`, and keeps the message if it throws. cuDNN declines with statuses of every kind: a size may be a bad
+/// parameter, and a kernel that does not compile is an internal error.
+template <class F>
+void attempt(std::string& refusal, const F& f) {
+  try {
+    f();
+  } catch (const Error& error) {
+    refusal = error.what();
+  }
+}
+
 class Plan {
  public:
-  /// Takes the first engine in cuDNN's ranking that repeats bit for bit and sums the true products in float. It is
-  /// empty if there is none.
+  /// Takes the first engine in cuDNN's ranking that repeats bit for bit and sums the true products in float. It
+  /// throws if there is none.
   Plan(OpGraph graph, const Target& target, const Allowance& allowed) : graph_(std::move(graph)) {
     std::vector<cudnnBackendDescriptor_t> ops;
     for (const Descriptor* op : graph_.ops()) {
-      if (!op->finalize_if_supported()) return;
+      op->finalize();
       ops.push_back(op->raw());
     }
     const Descriptor& whole = graph_.add(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
     whole.set_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, ops.size(), ops.data());
     if (target.handle != nullptr) whole.set(graph_handle, CUDNN_TYPE_HANDLE, target.handle);
-    if (!whole.finalize_if_supported()) return;
-    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK})
-      for (Descriptor& config : ranked(whole, mode, target))
-        if (is_allowed(config, allowed) && take(config)) return;
+    whole.finalize();
+    std::string refusal;
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+      std::vector<Descriptor> configs;
+      attempt(refusal, [&] { configs = ranked(whole, mode, target); });
+      for (Descriptor& config : configs) {
+        attempt(refusal, [&] {
+          if (is_allowed(config, allowed)) take(config);
+        });
+        if (plan_) return;
+      }
+    }
+    fail("cuda", "cuDNN has no engine that is allowed and works. ", refusal);
   }
 
-  explicit operator bool() const { return plan_.has_value(); }
   const Descriptor& descriptor() const { return *plan_; }
   std::size_t workspace_bytes() const { return to_size(workspace_bytes_); }
 
@@ -63,8 +84,8 @@ class Plan {
     ranking.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, whole);
     ranking.set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
     if (target.properties != nullptr) ranking.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *target.properties);
+    ranking.finalize();
     std::vector<Descriptor> configs;
-    if (!ranking.finalize_if_supported()) return configs;
     const auto results = [&](std::vector<cudnnBackendDescriptor_t>& into) {
       return ranking.get_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, into.size(), into.data());
     };
@@ -97,13 +118,12 @@ class Plan {
         });
   }
 
-  bool take(Descriptor& config) {
+  void take(Descriptor& config) {
     Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
-    if (!plan.finalize_if_supported()) return false;
+    plan.finalize();
     plan.get_all(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_bytes_);
     config_ = std::move(config), plan_ = std::move(plan);
-    return true;
   }
 
   OpGraph graph_;
@@ -111,12 +131,18 @@ class Plan {
   Index workspace_bytes_ = 0;
 };
 
+/// A plan, or why there is none.
+struct Outcome {
+  std::optional<Plan> plan;
+  std::string refusal;
+};
+
 struct Library {
   Target gpu;
   std::mutex mutex;  // a handle serves one thread at a time
   // Never dropped, as a graph may hold a plan's kernels.
-  std::map<FlashAttention, Plan> attentions;
-  std::map<DenseConvolution, Plan> convolutions;
+  std::map<FlashAttention, Outcome> attentions;
+  std::map<DenseConvolution, Outcome> convolutions;
 
   Library() {
     check(cudnnCreate(&gpu.handle), "cudnnCreate");
@@ -131,11 +157,12 @@ PULLBACK_SHARED inline Library& library() {
 
 /// The plan for a problem, which `plan_for(problem, target)` makes the first time. Null if cuDNN has none.
 template <class Problem, class Planner>
-const Plan* find_plan(std::map<Problem, Plan>& plans, const Problem& problem, const Planner& plan_for) {
+const Plan* find_plan(std::map<Problem, Outcome>& outcomes, const Problem& problem, const Planner& plan_for) {
   const std::lock_guard lock(library().mutex);
-  auto found = plans.find(problem);
-  if (found == plans.end()) found = plans.emplace(problem, plan_for(problem, library().gpu)).first;
-  return found->second ? &found->second : nullptr;
+  const auto entry = outcomes.try_emplace(problem);
+  Outcome& outcome = entry.first->second;
+  if (entry.second) attempt(outcome.refusal, [&] { outcome.plan = plan_for(problem, library().gpu); });
+  return outcome.plan ? &*outcome.plan : nullptr;
 }
 
 inline void run(const Plan& plan, std::span<void* const> arguments) {
