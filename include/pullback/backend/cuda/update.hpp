@@ -96,7 +96,7 @@ void norms(std::span<const View> tensors, W scale, double* out) {
   const Table<Measured> table(jobs);
   const Table<double> found = measure(Jobs<Measured>{table.data(), std::ssize(jobs)}, pieces_of(jobs));
   download(reinterpret_cast<const std::byte*>(found.data()), out, jobs.size() * sizeof(double));
-  for (double& norm : std::span(out, jobs.size())) norm *= scale;
+  for (double& norm : std::span<double>(out, jobs.size())) norm *= scale;
 }
 
 /// A copy that outlives every optimizer, as an error that names a parameter may.
