@@ -34,7 +34,43 @@ Narrow leaf(const pb::Shape& shape) {
   return x;
 }
 
-/// Forward, and the gradients of all the leaves.
+/// Stands for whichever op made `values`. It takes their gradient and drops it, so no kernel runs for it.
+struct EarlierOp {
+  static constexpr std::string_view name = "earlier_op";
+
+  template <class X>
+  struct Result {
+    X output, zero;
+    pb::BinaryBackward<X> backward(const X& dy) const { return {dy, zero}; }
+  };
+
+  template <class X>
+  X define(const X& values, const X& zero) const {
+    return values + zero;
+  }
+  template <class X>
+  Result<X> forward(const X& values, const X& zero) const {
+    return {pb::detach(values), pb::detach(zero)};
+  }
+};
+
+/// An input that is tracked as it would be within a model. A leaf's gradient would take one more pass, to be widened
+/// to float, which PyTorch's side does not make.
+struct Activation {
+  Narrow values;
+  pb::Tensor<float, Cuda> zero = pb::Tensor<float, Cuda>::zeros({});
+
+  explicit Activation(const pb::Shape& shape) : values(pb::normal<pb::bfloat16, Cuda>(shape, rng)) {
+    zero.set_requires_grad();
+  }
+
+  Narrow operator()() const {
+    using Operand = pb::OperandOf<Narrow>;
+    return Narrow(pb::Unchecked{}, pb::record(EarlierOp{}, Operand(values), Operand(zero)));
+  }
+};
+
+/// Forward, and the gradients of all the inputs.
 void time_op(const std::string& name, const std::string& sizes, const std::function<Narrow()>& op) {
   const Narrow dy = pb::normal<pb::bfloat16, Cuda>(op().shape(), rng);
   time(name, sizes, 20, [&] {
@@ -44,23 +80,25 @@ void time_op(const std::string& name, const std::string& sizes, const std::funct
 }
 
 void time_rms_norm(const std::string& name, Index rows, Index width) {
-  const Narrow x = leaf({rows, width}), w = leaf({width});
-  time_op(name, join({"rows=", rows, " width=", width}), [&] { return pb::rms_norm(x, w, {.eps = 1e-5}); });
+  const Activation x({rows, width});
+  const Narrow w = leaf({width});
+  time_op(name, join({"rows=", rows, " width=", width}), [&] { return pb::rms_norm(x(), w, {.eps = 1e-5}); });
 }
 
 void time_conv1d(const std::string& name, Index batch, Index channels, Index length, Index groups) {
-  const Narrow x = leaf({batch, channels, length}), w = leaf({channels, channels / groups, 3}), b = leaf({channels});
+  const Activation x({batch, channels, length});
+  const Narrow w = leaf({channels, channels / groups, 3}), b = leaf({channels});
   const std::string sizes = join({"batch=", batch, " inputs=", channels, " outputs=", channels, " length=", length,
                                   " kernel=3 stride=1 padding=1 dilation=1 groups=", groups});
-  time_op(name, sizes, [&] { return pb::conv1d(x, w, b, {.padding = 1, .groups = groups}); });
+  time_op(name, sizes, [&] { return pb::conv1d(x(), w, b, {.padding = 1, .groups = groups}); });
 }
 
 void time_attention(const std::string& name, Index batch, Index heads, Index kv_heads, Index length, Index width) {
   const pb::Shape keys{batch, kv_heads, length, width};
-  const Narrow q = leaf(keys.with(1, heads)), k = leaf(keys), v = leaf(keys);
+  const Activation q(keys.with(1, heads)), k(keys), v(keys);
   const std::string sizes = join({"batch=", batch, " heads=", heads, " kv_heads=", kv_heads, " queries=", length,
                                   " keys=", length, " width=", width, " causal=1 window=0"});
-  time_op(name, sizes, [&] { return pb::attention(q, k, v, {.causal = true}); });
+  time_op(name, sizes, [&] { return pb::attention(q(), k(), v(), {.causal = true}); });
 }
 
 /// Op by op, and then as a graph.
