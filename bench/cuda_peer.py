@@ -1,8 +1,10 @@
 """Times the rows of bench/cuda.cu in PyTorch, and prints both sides. Usage: cuda_peer.py BENCH_CUDA [--compile]"""
 import functools
+import math
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -48,21 +50,26 @@ def least_bytes(family, label):
 
 def main():
     # The rows that were timed before a failure are still reported.
-    ours = subprocess.run([sys.argv[1]], check=False, stdout=subprocess.PIPE, text=True)
+    ours = subprocess.run(["timeout", "120", sys.argv[1]], check=False, stdout=subprocess.PIPE, text=True)
     source, target = torch.randn(2, 2**28, device="cuda", dtype=torch.bfloat16)
     copy_speed = 2 * source.nbytes / milliseconds(lambda: target.copy_(source), 20)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, copying {copy_speed / 1e6:.0f} GB/s; bfloat16")
+    status = ours.returncode
     for line in ours.stdout.splitlines():
         name, text, label = line.split(maxsplit=2)
         family, taken = name.split("/")[0], float(text)
         report = f"{name:18} ours {taken:9.3f} ms"
         for mode in ["eager", "compiled"] if "--compile" in sys.argv else ["eager"]:
-            theirs = peer_milliseconds(family, label, mode == "compiled")
+            try:
+                theirs = peer_milliseconds(family, label, mode == "compiled")
+            except Exception:  # the later rows are still worth having
+                traceback.print_exc()
+                theirs, status = math.nan, 1
             report += f"   {mode} {theirs:9.3f} ms, {theirs / taken:.2f} times ours"
         if name in MEMORY_BOUND:
             report += f"   {least_bytes(family, label) / taken / copy_speed:.0%} of copy speed"
         print(report, flush=True)
-    sys.exit(ours.returncode)
+    sys.exit(status)
 
 
 if __name__ == "__main__":
