@@ -110,7 +110,7 @@ class Gradients {
   /// Notes that `x` is one shard of a tensor whose other shards are elsewhere, and the norm of that whole gradient.
   void set_whole_norm(const AnyTensor& x, double norm) {
     const std::size_t i = place_of_whole(x.id());
-    (i < whole_norms_.size() ? whole_norms_[i] : whole_norms_.emplace_back()) = {x.id(), norm, true};
+    (i < whole_norms_.size() ? whole_norms_[i] : whole_norms_.emplace_back()) = WholeNorm{x.id(), norm, true};
   }
 
   /// What to clip by for a gradient whose `own` norm is given: the whole's, if it is a shard. If the shard has changed

@@ -19,7 +19,8 @@ class Targets {
   /// Every tensor that requires a gradient or was watched.
   Targets() = default;
   Targets(const AnyTensor& tensor) : Targets({tensor}) {}
-  Targets(std::initializer_list<AnyTensor> tensors) : Targets(std::span(tensors.begin(), tensors.size())) {}
+  Targets(std::initializer_list<AnyTensor> tensors)
+      : Targets(std::span<const AnyTensor>(tensors.begin(), tensors.size())) {}
   template <std::ranges::input_range Range>
     requires std::convertible_to<std::ranges::range_reference_t<const Range>, const AnyTensor&>
   Targets(const Range& tensors) : is_listed_(true) {
