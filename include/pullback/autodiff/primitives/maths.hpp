@@ -211,7 +211,9 @@ struct Pow : Rule {
   template <class X>
   PULLBACK_HOST_DEVICE X operator()(X a, X b) const {
     using std::pow;
-    return pow(a, b);
+    // CUDA's pow for float is several ulps out.
+    if constexpr (std::same_as<X, float>) return static_cast<float>(pow(double{a}, double{b}));
+    else return pow(a, b);
   }
   /// a^0 and 0^b are constants, where the formulas would multiply 0 by an infinity.
   template <std::size_t I, class X>
