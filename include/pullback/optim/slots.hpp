@@ -49,13 +49,16 @@ struct ParameterSlot {
   heap_sort(order, [](const ParameterSlot* a, const ParameterSlot* b) {
     return a->addresses.begin != b->addresses.begin ? a->addresses.begin < b->addresses.begin : a->id < b->id;
   });
+  const ParameterSlot *first = nullptr, *second = nullptr;  // the earliest clash, so that addresses do not choose it
   for (std::size_t i = 1; i < order.size(); ++i) {
-    const ParameterSlot &lower = *order[i - 1], &upper = *order[i];
-    if (lower.id == upper.id) fail(op, "the parameter '", lower.parameter.name, "' is given twice");
-    if (upper.addresses.begin < lower.addresses.end)
-      fail(op, "the parameters '", lower.parameter.name, "' and '", upper.parameter.name, "' overlap in memory; ",
-           "to tie them, make one tensor the parameter and take views of it while the tape is open");
+    const auto [earlier, later] = std::minmax(order[i - 1], order[i]);
+    const bool clashes = earlier->id == later->id || order[i]->addresses.begin < order[i - 1]->addresses.end;
+    if (clashes && (second == nullptr || later < second)) first = earlier, second = later;
   }
+  if (second == nullptr) return;
+  if (first->id == second->id) fail(op, "the parameter '", second->parameter.name, "' is given twice");
+  fail(op, "the parameters '", second->parameter.name, "' and '", first->parameter.name, "' overlap in memory; ",
+       "to tie them, make one tensor the parameter and take views of it while the tape is open");
 }
 
 /// Gives a slot its master copy and its moments.
