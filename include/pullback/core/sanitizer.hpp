@@ -10,6 +10,8 @@
 #pragma GCC visibility push(default)
 extern "C" [[gnu::weak]] void __asan_poison_memory_region(const volatile void* addr, std::size_t size);
 extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void* addr, std::size_t size);
+extern "C" [[gnu::weak]] void __lsan_disable();
+extern "C" [[gnu::weak]] void __lsan_enable();
 #pragma GCC visibility pop
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
@@ -27,10 +29,16 @@ inline void allow(void* memory, std::size_t bytes) {
   if (is_on()) [[unlikely]]
     __asan_unpoison_memory_region(memory, bytes);
 }
+
+/// While this is on, nothing that the thread allocates is ever reported as a leak.
+inline void excuse_leaks(bool on) {
+  if (__lsan_disable != nullptr) on ? __lsan_disable() : __lsan_enable();
+}
 #else
 inline bool is_on() { return false; }
 inline void forbid(void* /*memory*/, std::size_t /*bytes*/) {}
 inline void allow(void* /*memory*/, std::size_t /*bytes*/) {}
+inline void excuse_leaks(bool /*on*/) {}
 #endif
 
 }  // namespace pullback::detail::sanitizer

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <mutex>
+#include <pullback/core/sanitizer.hpp>
 #include <pullback/core/shape.hpp>
 
 namespace pullback::cpu {
@@ -14,7 +15,9 @@ namespace pullback::cpu {
   struct Pin {
     ~Pin() { asm volatile(""); }
   };
+  detail::sanitizer::excuse_leaks(true);  // a child of fork inherits the C library's note of it, but not the thread
   [[maybe_unused]] static thread_local const Pin pin;
+  detail::sanitizer::excuse_leaks(false);
 }
 
 class Helpers {
