@@ -61,7 +61,7 @@ struct Pass {
       : xs(x), dys(dy), width(x.size(-1)), out(result.as<S>()), only_scales(is_frozen) {}
 
   /// A pack's terms of the two sums.
-  static std::pair<P, P> terms(const S* x, const S* dy, Index j, Index left, P center) {
+  static std::array<P, 2> terms(const S* x, const S* dy, Index j, Index left, P center) {
     const P centered = load(x + j, left, center) - center;
     return {IsBackward ? load(dy + j, left) : centered, centered};
   }
