@@ -1,4 +1,5 @@
 pullback_need(doctest)
+add_compile_definitions(DOCTEST_COUNTER=__COUNTER__)  # files are compiled together, so line numbers would clash
 
 # Tests are small, so their time goes into compiling them.
 set(PULLBACK_TEST_OPTIMISATION -O1 CACHE STRING "The optimisation flag for the tests")
