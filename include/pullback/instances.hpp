@@ -25,6 +25,13 @@ PULLBACK_INSTANCE class Tensor<float>;
 PULLBACK_INSTANCE Tensor<float> uniform(const Shape&, Rng&, double, double);
 PULLBACK_INSTANCE Tensor<float> normal(const Shape&, Rng&, double, double);
 
+PULLBACK_INSTANCE Tensor<float> reshape(const Tensor<float>&, Shape);
+PULLBACK_INSTANCE Tensor<float> sum(const Tensor<float>&, const Axes&, bool);
+PULLBACK_INSTANCE Tensor<float> mean(const Tensor<float>&, const Axes&, bool);
+PULLBACK_INSTANCE Tensor<float> matmul(const Tensor<float>&, const Tensor<float>&);
+PULLBACK_INSTANCE Tensor<float> linear(const Tensor<float>&, const Operand<float>&, const Operand<float>&);
+PULLBACK_INSTANCE Gradients Tape::backward(const Tensor<float>&, const BackwardOptions&);
+
 PULLBACK_INSTANCE Operand<float> record(const detail::Add&, const Operand<float>&, const Operand<float>&);
 PULLBACK_INSTANCE Operand<float> record(const detail::Affine<float>&, const Operand<float>&);
 PULLBACK_INSTANCE Operand<float> record(const detail::Matmul&, const Operand<float>&, const Operand<float>&,

@@ -63,12 +63,7 @@ class Tape final : public detail::Level {
 
   /// The gradients of a tensor of one element.
   template <RealOperand X>
-  Gradients backward(const X& loss, const BackwardOptions& options = {}) {
-    if (loss.size() != 1)
-      fail("backward", "the loss must have one element, but its shape is ", loss.shape(),
-           "; reduce it, or pass its gradient as a second argument");
-    return backward(loss, WorkTensor<X>::ones(loss.shape()), options);
-  }
+  Gradients backward(const X& loss, const BackwardOptions& options = {});
 
   /// The gradients of sum(y * dy), with dy held constant.
   template <RealOperand X>
@@ -230,5 +225,14 @@ class Tape final : public detail::Level {
   PoolVector<detail::Slot> slots_;
   detail::SlotTable table_;
 };
+
+// This stands outside the class, so that users of pullback::compiled do not instantiate it.
+template <RealOperand X>
+Gradients Tape::backward(const X& loss, const BackwardOptions& options) {
+  if (loss.size() != 1)
+    fail("backward", "the loss must have one element, but its shape is ", loss.shape(),
+         "; reduce it, or pass its gradient as a second argument");
+  return backward(loss, WorkTensor<X>::ones(loss.shape()), options);
+}
 
 }  // namespace pullback
