@@ -89,6 +89,8 @@ TEST_CASE("linear_cross_entropy in every mode") {
            input({2, 2, 5}), weight({7, 5}), weight({7}));
   CHECK_FAILS_WITH("linear_cross_entropy: index 6 at position 3",
                    pb::linear_cross_entropy(pb::Tensor<>::zeros({2, 2, 5}), pb::Tensor<>::zeros({6, 5}), targets));
+  CHECK_FAILS_WITH("linear_cross_entropy: logits [...,classes] need targets [...], but they are [3,7] and [2,2]",
+                   pb::linear_cross_entropy(pb::Tensor<>::zeros({3, 5}), pb::Tensor<>::zeros({7, 5}), targets));
 }
 
 TEST_CASE("logsumexp has a zero gradient and tangent on a row that is all -inf") {

@@ -88,4 +88,19 @@ TEST_CASE("logsumexp weighs huge logits rightly, along any axes and in each mode
   CHECK(near(pb::logsumexp(pb::expand(blocks, {3, 2, 2}), {1, 2}), {-inf, inf, NAN}));
 }
 
+TEST_CASE("the gradient of logsumexp counts odds that are too small for half") {
+  constexpr pb::Index rest = 250'000;
+  const auto x = pb::concat({pb::Tensor<pb::half>::zeros({1}), pb::Tensor<pb::half>::full({rest}, -17.5)}, 0);
+  x.set_requires_grad();
+  pb::Tape tape;
+  const auto dx = tape.backward(pb::logsumexp(x))[x];
+  CHECK(near(pb::select(dx, 0, 0), {1 / (1 + rest * std::exp(-17.5))}, 1e-3));
+}
+
+TEST_CASE("a bad list of axes is reported under the name of the op") {
+  const auto x = pb::Tensor<>::ones({2, 3});
+  CHECK_FAILS_WITH("softmax: axis 5", pb::softmax(x, {0, 5}));
+  CHECK_FAILS_WITH("log_softmax: axis 5", pb::log_softmax(x, {0, 5}));
+}
+
 }  // namespace testing::softmax

@@ -62,8 +62,7 @@ concept Backend =
       Traits::fill(host, out);
       // Broadcasts and converts.
       Traits::copy(in, out);
-      // Element i of a row-major view gets a number in [0, 1) made from word i of the key; for double, words 2i and 2i
-      // + 1.
+      // Element i of a row-major view gets a number in [0, 1) from the key's word i, or for double, its i-th two.
       Traits::template random_uniform<W>(key, out);
 
       // Calls a functor on broadcast inputs. It returns a value, or an array of one per output. Outputs may be absent,

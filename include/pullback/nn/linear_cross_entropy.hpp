@@ -42,7 +42,7 @@ WorkTensor<X> linear_cross_entropy(const X& x, const OperandOf<X>& weight, const
     fail(op, "needs input [...,H], weight [classes,H] and an optional bias [classes], but they are ", x.shape(), ", ",
          weight.shape(), " and ", bias.defined() ? bias.shape() : Shape());
   const Index classes = weight.size(0), rows = targets.size();
-  detail::RowLosses{{options.ignore_index, options.smoothing}}.check(x.shape().with(-1, classes), targets, {});
+  detail::RowLosses{{options.ignore_index, options.smoothing}}.check(op, x.shape().with(-1, classes), targets, {});
 
   const Tensor<std::int64_t, B> ids = reshape(cast<std::int64_t>(targets), {rows, 1});
   const Tensor<bool, B> is_live = ids != options.ignore_index;

@@ -23,15 +23,15 @@ struct RowLosses {
   static constexpr std::string_view name = "cross_entropy";
   CrossEntropyPlan plan;
 
-  void check(const Shape& logits, const AnyTensor& targets, const AnyTensor& class_weights) const {
+  void check(std::string_view op, const Shape& logits, const AnyTensor& targets, const AnyTensor& class_weights) const {
     if (logits.empty() || logits[-1] == 0 || logits.without(-1) != targets.shape())
-      fail(name, "logits [...,classes] need targets [...], but they are ", logits, " and ", targets.shape());
+      fail(op, "logits [...,classes] need targets [...], but they are ", logits, " and ", targets.shape());
     if (class_weights.defined() && class_weights.shape() != Shape{logits[-1]})
-      fail(name, "logits ", logits, " need [", logits[-1], "] class weights, but they are ", class_weights.shape());
+      fail(op, "logits ", logits, " need [", logits[-1], "] class weights, but they are ", class_weights.shape());
     if (!(plan.smoothing >= 0 && plan.smoothing <= 1))
-      fail(name, "smoothing must be from 0 to 1, but is ", plan.smoothing);
-    if (pullback::is_tracked(name, class_weights))
-      fail(name, "class weights have no gradient, but a tape tracks these; detach them");
+      fail(op, "smoothing must be from 0 to 1, but is ", plan.smoothing);
+    if (pullback::is_tracked(op, class_weights))
+      fail(op, "class weights have no gradient, but a tape tracks these; detach them");
   }
 
   template <Wide W, class B>
@@ -109,7 +109,7 @@ template <RealOperand X, IndexOperand I>
 WorkTensor<X> cross_entropy(const X& logits, const I& targets, const OperandOf<X>& class_weights,
                             const CrossEntropy& options = {}) {
   const detail::RowLosses op{{options.ignore_index, options.smoothing}};
-  op.check(logits.shape(), targets, class_weights);
+  op.check(op.name, logits.shape(), targets, class_weights);
   const auto ids = cast<std::int64_t>(targets);
   const WorkTensor<X> weights = class_weights.defined() ? cast<typename X::WorkType>(class_weights) : WorkTensor<X>();
   const WorkTensor<X> losses =

@@ -81,7 +81,8 @@ struct SoftmaxResult {
   /// For LogSumExp: e^(x - y), and its sum, which is not 1 where a large y was rounded. A row of -inf gets 0 over 1.
   std::pair<X, X> odds_and_total() const {
     const X y = detach(saved_output.get("logsumexp"));
-    const X odds = map(ExpOfDifference{}, saved_input.get("logsumexp"), maximum(y, std::numeric_limits<W>::lowest()));
+    const X x = cast<W>(saved_input.get("logsumexp"));  // small odds would vanish in half
+    const X odds = map(ExpOfDifference{}, x, maximum(y, std::numeric_limits<W>::lowest()));
     const X sums = total(odds);
     return {odds, where(sums > 0, sums, 1)};
   }
@@ -137,6 +138,15 @@ WorkTensor<X> logsumexp_to(const X& x, const Shape& kept) {
   return cast<typename X::WorkType>(y);
 }
 
+template <RealOperand X>
+WorkTensor<X> log_softmax_over(std::string_view op, const X& x, std::initializer_list<Axis> listed) {
+  const Axes axes = listed.size() > 0 ? Axes(listed) : Axes();
+  const Shape kept = axes.reduce(op, x.shape(), true);
+  const WorkTensor<X> wide = cast<typename X::WorkType>(x);
+  const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
+  return shifted - logsumexp_to(shifted, kept);
+}
+
 }  // namespace detail
 
 template <RealOperand X>
@@ -165,17 +175,13 @@ WorkTensor<X> logsumexp(const X& x, const Axes& axes = {}, bool keep = false) {
 
 /// Over several axes at once; `{}` is all of them.
 template <RealOperand X>
-X log_softmax(const X& x, std::initializer_list<Axis> listed) {
-  const Axes axes = listed.size() > 0 ? Axes(listed) : Axes();
-  const WorkTensor<X> wide = cast<typename X::WorkType>(x);
-  const WorkTensor<X> shifted = x.size() == 0 ? wide : wide - max(detach(wide), axes, keep_dims);
-  const Shape kept = axes.reduce("log_softmax", x.shape(), true);
-  return X(Unchecked{}, retype(shifted - detail::logsumexp_to(shifted, kept), x.dtype()));
+X log_softmax(const X& x, std::initializer_list<Axis> axes) {
+  return X(Unchecked{}, retype(detail::log_softmax_over("log_softmax", x, axes), x.dtype()));
 }
 
 template <RealOperand X>
 X softmax(const X& x, std::initializer_list<Axis> axes) {
-  return X(Unchecked{}, retype(exp(log_softmax(cast<typename X::WorkType>(x), axes)), x.dtype()));
+  return X(Unchecked{}, retype(exp(detail::log_softmax_over("softmax", x, axes)), x.dtype()));
 }
 
 }  // namespace pullback

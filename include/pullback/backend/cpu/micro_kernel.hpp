@@ -80,7 +80,7 @@ struct Product {
   const std::int32_t *a_ids = nullptr, *c_ids = nullptr;
   bfloat16* rounded_c = nullptr;  // optional, for float sums only: takes the place of c
 
-  Prefetcher* ahead = nullptr;  // optional: takes a step before each tile
+  Prefetcher* ahead = nullptr;  // optional: takes a step before each tile, unless the product is slender
 };
 
 namespace micro_detail {

@@ -159,10 +159,13 @@ PULLBACK_SHARED inline Library& library() {
 template <class Problem, class Planner>
 const Plan* find_plan(std::map<Problem, Outcome>& outcomes, const Problem& problem, const Planner& plan_for) {
   const std::lock_guard lock(library().mutex);
-  const auto entry = outcomes.try_emplace(problem);
-  Outcome& outcome = entry.first->second;
-  if (entry.second) attempt(outcome.refusal, [&] { outcome.plan = plan_for(problem, library().gpu); });
-  return outcome.plan ? &*outcome.plan : nullptr;
+  auto known = outcomes.find(problem);
+  if (known == outcomes.end()) {
+    Outcome outcome;
+    attempt(outcome.refusal, [&] { outcome.plan = plan_for(problem, library().gpu); });
+    known = outcomes.emplace(problem, std::move(outcome)).first;
+  }
+  return known->second.plan ? &*known->second.plan : nullptr;
 }
 
 inline void run(const Plan& plan, std::span<void* const> arguments) {
