@@ -50,8 +50,8 @@ struct Matmul {
     Layout out = output_layout(left.shape, right.shape);
     X y = X::empty(out, type);
     if (left.shape.size() > 2 && right.shape.size() == 2) fold_batch(left, out);
-    kernel({a.view().data, a.dtype(), &left}, {b.view().data, b.dtype(), &right}, bias.view(),
-           {y.view().data, type, &out});
+    kernel(View{a.view().data, a.dtype(), &left}, View{b.view().data, b.dtype(), &right}, bias.view(),
+           View{y.view().data, type, &out});
     return {std::move(y), *this, a, b, bias.defined()};
   }
 

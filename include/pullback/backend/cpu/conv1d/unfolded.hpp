@@ -143,7 +143,7 @@ class Unfolded {
     if (!is_transposed || dweight) strided_.read();
     if (is_transposed || dweight) windows_.unfold(is_transposed ? dy : x);
     if (dweight)
-      multiply_(strided_.as(flipped(strided_.layout())), windows(windows_.layout()), {},
+      multiply_(strided_.as(flipped(strided_.layout())), windows(windows_.layout()), View{},
                 viewed(dweight, flat(dweight)));
     if (dx) is_transposed ? to_strided(ByPosition<W>(dx), {}) : to_wide({}, dx);
   }
@@ -162,7 +162,7 @@ class Unfolded {
   }
 
   void to_wide(View bias, View out) const {
-    multiply_(strided_.as(strided_.layout()), viewed(weight_, flat(weight_)), {}, windows(windows_.layout()));
+    multiply_(strided_.as(strided_.layout()), viewed(weight_, flat(weight_)), View{}, windows(windows_.layout()));
     windows_.fold(bias, out);
   }
 
