@@ -109,7 +109,7 @@ template <RealOperand X, IndexOperand I>
 WorkTensor<X> cross_entropy(const X& logits, const I& targets, const OperandOf<X>& class_weights,
                             const CrossEntropy& options = {}) {
   const detail::RowLosses op{{options.ignore_index, options.smoothing}};
-  op.check(op.name, logits.shape(), targets, class_weights);
+  op.check(detail::RowLosses::name, logits.shape(), targets, class_weights);
   const auto ids = cast<std::int64_t>(targets);
   const WorkTensor<X> weights = class_weights.defined() ? cast<typename X::WorkType>(class_weights) : WorkTensor<X>();
   const WorkTensor<X> losses =
