@@ -45,14 +45,11 @@ need_clang_runtime() {
 need_libraries() {
   local pair missing=() probe
   probe=$(mktemp -d)
+  printf '%s\n' 'cmake_minimum_required(VERSION 3.25)' 'project(probe CXX)' 'find_package(${package} REQUIRED)' >"$probe/CMakeLists.txt"
+  # One run for each, as a search can end CMake: FindMPI does where mpicxx is installed and its headers are not.
   for pair in "$@"; do
-    echo "find_package(${pair%%:*} QUIET)
-          if(NOT ${pair%%:*}_FOUND)
-            file(APPEND \${CMAKE_SOURCE_DIR}/missing \"${pair##*:} \")
-          endif()"
-  done | cat <(echo $'cmake_minimum_required(VERSION 3.25)\nproject(probe CXX)') - >"$probe/CMakeLists.txt"
-  cmake -S "$probe" -B "$probe/build" -G Ninja >/dev/null
-  [ ! -f "$probe/missing" ] || read -ra missing <<<"$(cat "$probe/missing")"
+    cmake -S "$probe" -B "$probe/build" -G Ninja -Dpackage="${pair%%:*}" &>/dev/null || missing+=("${pair##*:}")
+  done
   rm -rf "$probe"
   apt_install ${missing[@]+"${missing[@]}"}
 }
