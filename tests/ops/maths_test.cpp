@@ -291,4 +291,29 @@ TEST_CASE("activations and their slopes are right out to the largest number") {
   CHECK(near(derivatives(pb::softsign, {-1e10F, 1e10F})[0] * 1e20, {1, 1}));
 }
 
+/// Against closed forms in long double, whose range holds the square of any double.
+template <class W>
+void check_slopes_of_squares() {
+  using Limits = std::numeric_limits<W>;
+  for (const W size : {Limits::min() * 4, std::sqrt(Limits::min()) / 1024, W{1}, W{0x1p30}, W{0x1p31},
+                       std::sqrt(Limits::max()) * 2, Limits::max() / 64}) {
+    INFO("at ", size);
+    const auto x = leaf<W>({1}, {-size}), y = leaf<W>({1}, {size * 3});
+    pb::Tape outer, inner;
+    const pb::Tensor<W> angle = pb::atan2(y, x), arc = pb::asinh(x);
+    const long double wide = size;
+    for (pb::Tape* tape : {&inner, &outer}) {  // in recording ops, then in one pass
+      const pb::Gradients of_angle = tape->backward(angle, pb::Tensor<W>::ones({1}), {.keep = true});
+      CHECK(ulps_between(of_angle[x].item(), -0.3L / wide) <= 4);
+      CHECK(ulps_between(of_angle[y].item(), -0.1L / wide) <= 4);
+      CHECK(ulps_between(tape->backward(arc, pb::Tensor<W>::ones({1}))[x].item(), 1 / hypotl(wide, 1)) <= 2);
+    }
+  }
+}
+
+TEST_CASE("the slopes of asinh and atan2 are right where squares overflow or vanish") {
+  check_slopes_of_squares<float>();
+  check_slopes_of_squares<double>();
+}
+
 }  // namespace testing::maths

@@ -41,6 +41,8 @@ template <RealElementwise X>
 PULLBACK_HOST_DEVICE X cos(const X& x);
 template <RealElementwise X>
 PULLBACK_HOST_DEVICE X cosh(const X& x);
+template <Elementwise X>
+PULLBACK_HOST_DEVICE X abs(const X& x);
 
 namespace detail {
 template <class X>
@@ -66,7 +68,7 @@ PULLBACK_MATHS_FUNCTION(atan, Atan, atan, t / (1 + x * x))
 
 PULLBACK_MATHS_FUNCTION(sinh, Sinh, sinh, t* cosh(x))
 PULLBACK_MATHS_FUNCTION(cosh, Cosh, cosh, t* sinh(x))
-PULLBACK_MATHS_FUNCTION(asinh, Asinh, asinh, t / sqrt(x * x + 1))
+PULLBACK_MATHS_FUNCTION(asinh, Asinh, asinh, t / where(x * x < INFINITY, sqrt(x* x + 1), abs(x)))
 PULLBACK_MATHS_FUNCTION(acosh, Acosh, acosh, t / (sqrt(x - 1) * sqrt(x + 1)))
 PULLBACK_MATHS_FUNCTION(atanh, Atanh, atanh, t / ((1 - x) * (1 + x)))
 
@@ -201,8 +203,10 @@ struct Atan2 : Rule {
   }
   template <std::size_t I, class X>
   PULLBACK_HOST_DEVICE X derivative(const X& t, const X& y, const X& x) const {
-    const X radius_squared = x * x + y * y;  // the slopes are taken to be 0 at the origin
-    return t * ((I == 0 ? x : -y) / where(radius_squared == 0, 1, radius_squared));
+    // In units of the larger side, no square overflows or vanishes. The slopes are taken to be 0 at the origin.
+    const X larger = evaluate(Extreme<true>{}, pullback::abs(x), pullback::abs(y));
+    const X unit = where(larger == 0 || larger == INFINITY, 1, larger), u = x / unit, v = y / unit;
+    return t * ((I == 0 ? u : -v) / where(larger == 0, 1, (u * u + v * v) * unit));
   }
 };
 
