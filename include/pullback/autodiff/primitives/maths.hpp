@@ -68,7 +68,7 @@ PULLBACK_MATHS_FUNCTION(atan, Atan, atan, t / (1 + x * x))
 
 PULLBACK_MATHS_FUNCTION(sinh, Sinh, sinh, t* cosh(x))
 PULLBACK_MATHS_FUNCTION(cosh, Cosh, cosh, t* sinh(x))
-PULLBACK_MATHS_FUNCTION(asinh, Asinh, asinh, t / where(x * x < INFINITY, sqrt(x* x + 1), abs(x)))
+PULLBACK_MATHS_FUNCTION(asinh, Asinh, asinh, t / where(squared(x) < INFINITY, sqrt(squared(x) + 1), abs(x)))
 PULLBACK_MATHS_FUNCTION(acosh, Acosh, acosh, t / (sqrt(x - 1) * sqrt(x + 1)))
 PULLBACK_MATHS_FUNCTION(atanh, Atanh, atanh, t / ((1 - x) * (1 + x)))
 
